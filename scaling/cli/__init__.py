@@ -1,0 +1,43 @@
+"""The `scaling` command. Each subcommand is the `command` of the module with its name."""
+
+from importlib import import_module
+from typing import Any
+
+import click
+
+from scaling import __version__
+from scaling.errors import UsageError
+from scaling.messages import say
+
+COMMANDS = ["study", "show", "report", "topo"]
+
+
+class _Commands(click.Group):
+    """Imports only the command that was asked for, so that `show` never waits for matplotlib."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return COMMANDS
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return import_module(f"scaling.cli.{cmd_name}").command if cmd_name in COMMANDS else None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly when `head` stops reading
+        except (UsageError, OSError) as error:
+            say(f"error: {error}")
+            ctx.exit(2)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="scaling-testbed")
+def main() -> None:
+    """Measure how distributed PyTorch training scales on your hardware.
+
+    \b
+    Single runs start under torchrun, srun or mpirun:
+      torchrun --nproc_per_node 8 -m scaling.allreduce
+      torchrun --nproc_per_node 8 -m scaling.train
+    """

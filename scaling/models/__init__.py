@@ -1,0 +1,1 @@
+"""Plain models that know nothing of parallelism."""

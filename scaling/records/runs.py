@@ -1,0 +1,101 @@
+"""The records that runs write. docs/results.md describes each field."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from scaling.records.base import Fields, Record
+from scaling.records.machine import Topology
+
+NO_FABRIC = "none"  # the label of one GPU alone; a fabric that is not known is None
+
+
+class Rank(Fields):
+    rank: int
+    host: str
+    device: str
+    device_name: str | None = None
+    gpu_uuid: str | None = None
+    cores: list[int] | None = None
+    threads: int | None = None
+    pinned: bool | None = None
+    scheduling: str | None = None
+
+
+class Emulation(Fields):
+    """The links that were built, and what they and the paced compute stand for."""
+
+    rank_rates_bits_per_s: list[float]
+    node_rate_bits_per_s: float
+    gpu: str | None = None
+    stretch: float | None = None
+    assumed_mfu: float | None = None
+    paced_flops_per_s: float | None = None
+    stands_for: str | None = None
+
+
+class Run(Record):
+    world_size: int
+    nodes: int | None = None
+    fabric: str | None = None
+    workload: str
+    id: str | None = None
+    study: str | None = None
+    repeat: int | None = None
+    variant: dict[str, str] | None = None
+    ranks: list[Rank] | None = None
+    backend: str | None = None
+    config: dict[str, Any] | None = None
+    environment: dict[str, Any] | None = None
+    error: str | None = None
+    warnings: list[str] = []
+    command: list[str] | None = None
+    started: datetime | None = None
+    init_time_s: float | None = None
+    oversubscribed: bool | None = None
+    fabric_evidence: list[str] | None = None
+    topology: list[Topology] | None = None
+    emulation: Emulation | None = None
+
+
+class Point(Fields):
+    size_bytes: int
+    count: int | None = None
+    dtype: str | None = None
+    reduction: str | None = None
+    root: int | None = None
+    mode: str | None = None
+    group: str | None = None
+    in_place: bool | None = None
+    time_s: float | None
+    algbw_bytes_per_s: float | None
+    busbw_bytes_per_s: float | None
+    wrong: int | None = None
+    calls_per_sample: int | None = None
+    samples_s: list[list[float]] | None = None
+
+
+class Collective(Run):
+    kind: Literal["collective"] = "collective"
+    op: str | None
+    points: list[Point] = []
+
+
+class Train(Run):
+    kind: Literal["train"] = "train"
+    scaling: Literal["weak", "strong"] = "weak"
+    batch_size: int | None = None
+    global_batch_size: int | None = None
+    precision: str | None = None
+    parameters: int | None = None
+    gradient_bytes: int | None = None
+    flops_per_sample: float | None = None
+    step_time_s: float | None = None
+    samples_per_s: float | None = None
+    tokens_per_s: float | None = None
+    mfu: float | None = None
+    peak_memory_bytes: int | None = None
+    losses: list[float | None] | None = None
+    skipped_steps: int | None = None
+    parameters_agree: bool | None = None
+    breakdown_s: dict[str, float] | None = None
+    samples_s: list[list[float]] | None = None

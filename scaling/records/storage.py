@@ -1,0 +1,64 @@
+"""Records to and from JSON."""
+
+import json
+import secrets
+from collections.abc import Iterable
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from scaling.errors import UsageError
+from scaling.files import replace_text
+from scaling.records.base import FORMAT, Record
+from scaling.records.machine import NcclLog, Topology
+from scaling.records.runs import Collective, Train
+
+RESULT = "result.json"
+
+KINDS: dict[str, type[Record]] = {
+    "collective": Collective,
+    "train": Train,
+    "topology": Topology,
+    "nccl_log": NcclLog,
+}
+
+
+def new_name(stem: str) -> str:
+    """A name for a run or a study that sorts by time and that no other launch takes."""
+    return f"{datetime.now():%Y%m%d-%H%M%S}-{stem}-{secrets.token_hex(2)}"
+
+
+def save(record: Record, folder: Path) -> None:
+    replace_text(folder / RESULT, record.model_dump_json() + "\n")
+
+
+def to_json(records: Iterable[Record]) -> str:
+    return json.dumps({"records": [each.model_dump(mode="json") for each in records]}, indent=1)
+
+
+def from_json(text: str | bytes, source: str) -> list[Record]:
+    """The records of a result file, or of what a command printed with --json."""
+    try:
+        data = json.loads(text)
+    except ValueError as error:
+        raise UsageError(f"{source} is not a whole result: {error}") from None
+    listed = data.get("records") if isinstance(data, dict) else None
+    return [_record(each, source) for each in (listed if isinstance(listed, list) else [data])]
+
+
+def _record(data: Any, source: str) -> Record:
+    if not isinstance(data, dict) or not isinstance(data.get("format"), int):
+        raise UsageError(f"{source} is not a result: it has no 'format' number")
+    if data["format"] > FORMAT:
+        raise UsageError(
+            f"{source} has format {data['format']}, and this release reads up to {FORMAT}: "
+            "upgrade scaling-testbed"
+        )
+    try:
+        return KINDS.get(str(data.get("kind")), Record).model_validate(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"]))
+        raise UsageError(f"{source} is a damaged result: {field}: {first['msg']}") from None

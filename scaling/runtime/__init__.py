@@ -1,0 +1,1 @@
+"""Process group, placement and timers."""
