@@ -1,0 +1,193 @@
+# Figures for one whole GPU. No vendor datasheet was opened: all of them are second-hand.
+#
+# names         regular expression for the whole name that CUDA or NVML reports, less the vendor
+# tflops        dense (datasheets headline twice this, with sparsity), accumulating in fp32
+# memory        GB/s
+# nvlink        GB/s in one direction (datasheets add both)
+# nvlink_busbw  GB/s: bus bandwidth of a healthy ring all-reduce of large messages on 8 GPUs.
+#               Cards that are only bridged in twos or fours have none.
+# sources       which figures come from which of the sources below
+
+sources:
+  mle: github.com/stas00/ml-engineering at 744d01e, compute/accelerator and network READMEs
+  lightning: github.com/Lightning-AI/pytorch-lightning, fabric/utilities/throughput.py
+  specs: github.com/winston-zhang-orz/gpu-specs, specs.md
+  sms: github.com/lijun99/GPU-Resources, NVIDIA_GPU_SM.md
+  nccl: derived, as links times NCCL's figure for one link (github.com/NVIDIA/nccl, graph/topo.h)
+  sibling: not measured on this GPU; taken from the one with the same NVLink generation
+  quoted: unchecked; the vendor's figure as resellers and public repositories quote it
+  recalled: unchecked; from memory
+
+gpus:
+  v100:
+    name: V100 SXM2
+    names: V100-SXM2-(16|32)GB
+    tflops: {fp32: 15.7, fp16: 125}
+    memory: 900
+    sm_count: 80
+    pcie: pcie3
+    nvlink: 150
+    nvlink_busbw: 120
+    sources: {lightning: [tflops], sms: [memory, sm_count], mle: [nvlink], nccl: [nvlink_busbw],
+              recalled: [pcie]}
+  v100-pcie:
+    name: V100 PCIe
+    names: V100-PCIE-(16|32)GB
+    tflops: {fp32: 14, fp16: 112}
+    memory: 900
+    sm_count: 80
+    pcie: pcie3
+    sources: {lightning: [tflops], sms: [memory, sm_count], quoted: [pcie]}
+  t4:
+    name: T4
+    names: T4
+    tflops: {fp32: 8.1, fp16: 65}
+    memory: 320
+    sm_count: 40
+    pcie: pcie3
+    sources: {lightning: [tflops], specs: [sm_count], quoted: [memory, pcie]}
+  a10:  # AWS's A10G is another, slower card
+    name: A10
+    names: A10
+    tflops: {fp32: 31.2, tf32: 62.5, bf16: 125, fp16: 125}
+    memory: 600
+    sm_count: 72
+    pcie: pcie4
+    sources: {specs: [tflops, sm_count], quoted: [memory, pcie]}
+  a100:
+    name: A100 80GB SXM
+    names: A100-SXM4?-80GB
+    tflops: &a100 {fp32: 19.5, tf32: 156, bf16: 312, fp16: 312}
+    memory: 2039
+    sm_count: 108
+    pcie: pcie4
+    nvlink: 300
+    nvlink_busbw: 235
+    sources: {mle: [tflops, sm_count, nvlink, nvlink_busbw], quoted: [memory, pcie]}
+  a100-40gb:
+    name: A100 40GB SXM
+    names: A100-SXM4-40GB
+    tflops: *a100
+    memory: 1555
+    sm_count: 108
+    pcie: pcie4
+    nvlink: 300
+    nvlink_busbw: 235
+    sources: {mle: [tflops, sm_count, nvlink, nvlink_busbw], quoted: [memory, pcie]}
+  a100-pcie:
+    name: A100 80GB PCIe
+    names: A100 80GB PCIe|A100-PCIE-80GB
+    tflops: *a100
+    memory: 1935
+    sm_count: 108
+    pcie: pcie4
+    nvlink: 300
+    sources: {mle: [tflops, memory, sm_count, nvlink], quoted: [pcie]}
+  a100-pcie-40gb:
+    name: A100 40GB PCIe
+    names: A100-PCIE-40GB
+    tflops: *a100
+    memory: 1555
+    sm_count: 108
+    pcie: pcie4
+    nvlink: 300
+    sources: {mle: [tflops, sm_count, nvlink], quoted: [memory, pcie]}
+  l4:
+    name: L4
+    names: L4
+    tflops: {fp32: 30.3, tf32: 60, bf16: 121, fp16: 121, fp8: 242}
+    memory: 300
+    sm_count: 58
+    pcie: pcie4
+    sources: {specs: [tflops], quoted: [memory, pcie], recalled: [sm_count]}
+  l40s:
+    name: L40S
+    names: L40S
+    tflops: {fp32: 91.6, tf32: 183, bf16: 362, fp16: 362, fp8: 733}
+    memory: 864
+    sm_count: 142
+    pcie: pcie4
+    sources: {mle: [tflops], sms: [memory, sm_count], quoted: [pcie]}
+  rtx4090:  # the often-quoted 330 for fp16 accumulates in fp16, which training does not
+    name: RTX 4090
+    names: GeForce RTX 4090
+    tflops: {fp32: 82.6, tf32: 82.6, bf16: 165.2, fp16: 165.2, fp8: 330.3}
+    memory: 1008
+    sm_count: 128
+    pcie: pcie4
+    sources: {quoted: [tflops, memory], recalled: [sm_count, pcie]}
+  h100:
+    name: H100 SXM
+    names: H100 80GB HBM3|H100[- ]SXM5[- ]80GB
+    tflops: &h100 {fp32: 67, tf32: 494.5, bf16: 989, fp16: 989, fp8: 1979}
+    memory: 3350
+    sm_count: 132
+    pcie: pcie5
+    nvlink: 450
+    nvlink_busbw: 367
+    sources: {mle: [tflops, memory, sm_count, nvlink], sibling: [nvlink_busbw], quoted: [pcie]}
+  h100-pcie:
+    name: H100 PCIe
+    names: H100 PCIe
+    tflops: {fp32: 51, tf32: 378, bf16: 756, fp16: 756, fp8: 1513}
+    memory: 2000
+    sm_count: 114
+    pcie: pcie5
+    nvlink: 300
+    sources: {mle: [tflops, memory], sms: [sm_count], quoted: [pcie, nvlink]}
+  h100-nvl:
+    name: H100 NVL
+    names: H100 NVL
+    tflops: &nvl {fp32: 60, tf32: 417.5, bf16: 835.5, fp16: 835.5, fp8: 1670.5}
+    memory: 3900
+    sm_count: 132
+    pcie: pcie5
+    nvlink: 300
+    sources: {quoted: [tflops, memory, pcie, nvlink], recalled: [sm_count]}
+  h200:
+    name: H200 SXM
+    names: H200
+    tflops: *h100
+    memory: 4800
+    sm_count: 132
+    pcie: pcie5
+    nvlink: 450
+    nvlink_busbw: 367
+    sources: {mle: [tflops, memory, sm_count, nvlink, nvlink_busbw], quoted: [pcie]}
+  h200-nvl:
+    name: H200 NVL
+    names: H200 NVL
+    tflops: *nvl
+    memory: 4800
+    sm_count: 132
+    pcie: pcie5
+    nvlink: 450
+    sources: {quoted: [tflops, memory, pcie, nvlink], recalled: [sm_count]}
+  b200:  # sources differ: mle has 80 for fp32 and 8000 for memory, and some say PCIe 6
+    name: B200 (HGX)
+    names: B200
+    tflops: {fp32: 75, tf32: 1125, bf16: 2250, fp16: 2250, fp8: 4500}
+    memory: 7700
+    sm_count: 148
+    pcie: pcie5
+    nvlink: 900
+    nvlink_busbw: 682
+    sources: {quoted: [tflops, memory], mle: [nvlink, nvlink_busbw], recalled: [sm_count, pcie]}
+  gb200:  # joined to its CPU by NVLink-C2C, so it has no PCIe figure
+    name: GB200 (one GPU)
+    names: GB200
+    tflops: {fp32: 80, tf32: 1250, bf16: 2500, fp16: 2500, fp8: 5000}
+    memory: 8000
+    sm_count: 152
+    nvlink: 900
+    nvlink_busbw: 682
+    multi_node_nvlink: true
+    sources: {mle: [tflops, memory, nvlink], sibling: [nvlink_busbw], recalled: [sm_count]}
+  mi300x:  # sm_count is its compute units
+    name: MI300X
+    names: Instinct MI300X( OAM)?
+    tflops: {fp32: 163.4, tf32: 653.7, bf16: 1307, fp16: 1307, fp8: 2615}
+    memory: 5300
+    sm_count: 304
+    pcie: pcie5
+    sources: {mle: [memory, sm_count], quoted: [tflops, pcie]}
