@@ -4,16 +4,54 @@ from typing import Literal
 
 from scaling.records.base import Fields, Record
 
+INFINIBAND = "InfiniBand"  # link layers, spelt as the kernel does
+ETHERNET = "Ethernet"
+
+
+class MigSlice(Fields):
+    uuid: str | None = None
+    profile: str | None = None
+    sm_count: int | None = None
+    memory_bytes: int | None = None
+
 
 class Gpu(Fields):
-    index: int
+    index: int  # NVML's, which CUDA_VISIBLE_DEVICES does not change
     name: str | None = None
     uuid: str | None = None
+    pci_address: str | None = None
+    memory_bytes: int | None = None
+    pcie_generation: int | None = None  # falls while the GPU is idle
+    pcie_generation_max: int | None = None
+    pcie_width: int | None = None
+    pcie_width_max: int | None = None
+    numa_node: int | None = None
     cores: list[int] | None = None
+    nvlinks: int | None = None  # active ones
+    mig: bool | None = None
+    slices: list[MigSlice] = []
+
+
+class Port(Fields):
+    device: str
+    number: int | None = None
+    state: str | None = None
+    rate_gbps: float | None = None
+    link_layer: str | None = None
+
+    @property
+    def active(self) -> bool:
+        return self.state == "Active"
 
 
 class Nic(Fields):
     name: str
+    rdma: bool | None = None
+    pci_address: str | None = None
+    numa_node: int | None = None
+    ports: list[Port] = []
+    interfaces: list[str] = []
+    gpu_distances: list[str | None] = []  # in the order of the topology's GPUs
 
 
 class Link(Fields):
@@ -21,17 +59,67 @@ class Link(Fields):
     b: int
     label: str | None
 
+    @property
+    def nvlink(self) -> bool:
+        return self.label is not None and self.label.startswith("NV")
+
+
+class NumaNode(Fields):
+    index: int
+    cores: list[int] | None = None
+    memory_bytes: int | None = None
+
 
 class Topology(Record):
     kind: Literal["topology"] = "topology"
     host: str | None = None
+    driver_version: str | None = None
     gpus: list[Gpu] = []
     nics: list[Nic] = []
     links: list[Link] = []
+    numa_nodes: list[NumaNode] = []
+    ipoib_interfaces: list[str] = []  # bonds and partitions too, which belong to no one NIC
+
+    def link(self, a: int, b: int) -> Link | None:
+        return next((link for link in self.links if {link.a, link.b} == {a, b}), None)
+
+    def active_rdma_ports(self) -> list[Port]:
+        return [port for nic in self.nics if nic.rdma for port in nic.ports if port.active]
+
+
+class NetDevice(Fields):
+    """A device that NCCL may use. Ports that it fused share an index."""
+
+    network: str  # IB or Socket
+    index: int
+    name: str
+    port: int | None = None
+    tag: str | None = None  # IB or RoCE
+
+
+class Connection(Fields):
+    """Two peers that a transport joined. Ranks count within their own communicator."""
+
+    transport: str
+    mode: str | None = None  # of P2P: CUMEM, IPC, MNNVL, indirect
+    source: int
+    target: int | None = None  # a switch that reduces has no rank
+    source_gpu: str | None = None  # NVML's index; in older logs a bus id
+    target_gpu: str | None = None
+    relay: int | None = None
+    relay_gpu: str | None = None
+    device: int | None = None
+    gdrdma: bool = False
 
 
 class NcclLog(Record):
     kind: Literal["nccl_log"] = "nccl_log"
     transports: list[str] = []
-    gdrdma: bool | None = None
+    gdrdma: bool | None = None  # on any connection
     nccl_version: str | None = None
+    nvls: bool | None = None  # available, which is not to say used
+    network: str | None = None
+    provider: str | None = None  # libfabric's
+    devices: list[NetDevice] = []
+    connections: list[Connection] = []
+    variables: dict[str, str] = {}

@@ -1,0 +1,146 @@
+"""GPUs, and the links between them, as NVIDIA's management library describes them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any
+
+import pynvml
+
+from scaling.records.machine import Gpu, Link, MigSlice
+
+SWITCH = "NVSwitch"
+
+PCIE_PATHS = {
+    pynvml.NVML_TOPOLOGY_INTERNAL: "PIX",
+    pynvml.NVML_TOPOLOGY_SINGLE: "PIX",
+    pynvml.NVML_TOPOLOGY_MULTIPLE: "PXB",
+    pynvml.NVML_TOPOLOGY_HOSTBRIDGE: "PHB",
+    pynvml.NVML_TOPOLOGY_NODE: "NODE",
+    pynvml.NVML_TOPOLOGY_SYSTEM: "SYS",
+}
+
+# These two say that the GPU has no such thing. Any other error leaves the question open.
+ABSENT = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_INVALID_ARGUMENT)
+
+
+@dataclass
+class _Device:
+    handle: Any
+    gpu: Gpu
+    far_ends: list[str | None] | None  # of each active NVLink: SWITCH or a PCI address
+
+
+def survey() -> tuple[str | None, list[Gpu], list[Link]]:
+    """The driver's version, the GPUs, and a link for each pair of them."""
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return None, [], []
+    try:
+        devices = [_device(index) for index in range(_ask(pynvml.nvmlDeviceGetCount) or 0)]
+        # A GPU that has fallen off the bus, or that is another job's, gives no handle.
+        ours = [device for device in devices if device]
+        links = [
+            Link(a=a.gpu.index, b=b.gpu.index, label=_label(a, b)) for a, b in combinations(ours, 2)
+        ]
+        return _ask(pynvml.nvmlSystemGetDriverVersion), [device.gpu for device in ours], links
+    finally:
+        _ask(pynvml.nvmlShutdown)  # counted by the library, so torch's and NCCL's use goes on
+
+
+def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
+    """Any query may be unsupported, or refused in a container that was given a MIG slice."""
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError:
+        return None
+
+
+def _device(index: int) -> _Device | None:
+    handle = _ask(pynvml.nvmlDeviceGetHandleByIndex, index)
+    if handle is None:
+        return None
+    far_ends = _far_ends(handle)
+    memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    mig = _mig_enabled(handle)
+    gpu = Gpu(
+        index=index,
+        name=_ask(pynvml.nvmlDeviceGetName, handle),
+        uuid=_ask(pynvml.nvmlDeviceGetUUID, handle),
+        pci_address=_address(_ask(pynvml.nvmlDeviceGetPciInfo, handle)),
+        memory_bytes=memory.total if memory else None,
+        pcie_generation=_ask(pynvml.nvmlDeviceGetCurrPcieLinkGeneration, handle),
+        pcie_generation_max=_ask(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, handle),
+        pcie_width=_ask(pynvml.nvmlDeviceGetCurrPcieLinkWidth, handle),
+        pcie_width_max=_ask(pynvml.nvmlDeviceGetMaxPcieLinkWidth, handle),
+        nvlinks=None if far_ends is None else len(far_ends),
+        mig=mig,
+        slices=_slices(handle) if mig else [],
+    )
+    return _Device(handle, gpu, far_ends)
+
+
+def _address(pci: Any) -> str | None:
+    """As sysfs spells it; NVML's own text has capitals and a longer domain."""
+    return f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0" if pci else None
+
+
+def _far_ends(handle: Any) -> list[str | None] | None:
+    ends = []
+    for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
+        try:
+            if pynvml.nvmlDeviceGetNvLinkState(handle, link) == pynvml.NVML_FEATURE_ENABLED:
+                ends.append(_far_end(handle, link))
+        except pynvml.NVMLError as error:
+            if error.value not in ABSENT:
+                return None
+    return ends
+
+
+def _far_end(handle: Any, link: int) -> str | None:
+    kind = _ask(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, link)
+    if kind == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
+        return SWITCH
+    pci = _ask(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link)
+    if pci and pci.busId.lower().startswith("fffffff"):
+        # Hidden from this virtual machine. NCCL takes it for a switch (its graph/xml.cc).
+        return None if kind == pynvml.NVML_NVLINK_DEVICE_TYPE_GPU else SWITCH
+    return _address(pci)
+
+
+def _label(a: _Device, b: _Device) -> str | None:
+    if a.far_ends != [] and b.far_ends != []:
+        if a.far_ends is None or b.far_ends is None or b.gpu.pci_address is None:
+            return None
+        switched = min(a.far_ends.count(SWITCH), b.far_ends.count(SWITCH))
+        if count := switched + a.far_ends.count(b.gpu.pci_address):
+            return f"NV{count}"
+        if None in a.far_ends:
+            return None  # a link that leads somewhere unknown may lead to b
+    return PCIE_PATHS.get(_ask(pynvml.nvmlDeviceGetTopologyCommonAncestor, a.handle, b.handle))
+
+
+def _mig_enabled(handle: Any) -> bool | None:
+    try:
+        current, _pending = pynvml.nvmlDeviceGetMigMode(handle)
+    except pynvml.NVMLError as error:
+        return False if error.value in ABSENT else None
+    return current == pynvml.NVML_DEVICE_MIG_ENABLE
+
+
+def _slices(handle: Any) -> list[MigSlice]:
+    places = range(_ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0)
+    handles = [_ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, each) for each in places]
+    return [_slice(each) for each in handles if each is not None]
+
+
+def _slice(handle: Any) -> MigSlice:
+    name = _ask(pynvml.nvmlDeviceGetName, handle) or ""  # "NVIDIA H100 80GB HBM3 MIG 1g.10gb"
+    attributes = _ask(pynvml.nvmlDeviceGetAttributes, handle)
+    return MigSlice(
+        uuid=_ask(pynvml.nvmlDeviceGetUUID, handle),
+        profile=name.partition("MIG ")[2] or None,
+        sm_count=attributes.multiprocessorCount if attributes else None,
+        memory_bytes=attributes.memorySizeMB * 2**20 if attributes else None,
+    )

@@ -1,0 +1,139 @@
+"""A machine's topology in the terminal."""
+
+from itertools import groupby
+
+from scaling.messages import counted
+from scaling.records.machine import Gpu, Port, Topology
+from scaling.records.units import format_rate, format_size
+from scaling.report.console import UNKNOWN, cell, print_table
+
+LEGEND = {
+    "NV#": "that many NVLinks, direct or through NVSwitch",
+    "PIX": "one PCIe switch",
+    "PXB": "several PCIe switches",
+    "PHB": "a PCIe host bridge",
+    "NODE": "two host bridges of one NUMA node",
+    "SYS": "the link between NUMA nodes",
+    UNKNOWN: "not known",
+}
+
+
+def print_topology(record: Topology) -> None:
+    gpus = counted(len(record.gpus), "GPU") if record.gpus else "no NVIDIA GPU found"
+    driver = f", driver {record.driver_version}" if record.driver_version else ""
+    nics = counted(len(record.nics), "NIC")
+    print(f"{record.host or 'unknown host'} ({record.origin}): {gpus}{driver}, {nics}")
+    for section in (_matrix, _gpus, _slices, _nics, _numa_nodes):
+        section(record)
+
+
+def _matrix(record: Topology) -> None:
+    rows = [[f"GPU{a.index}", *(_path(record, a, b) for b in record.gpus)] for a in record.gpus] + [
+        [nic.name, *(distance or UNKNOWN for distance in nic.gpu_distances)]
+        for nic in record.nics
+        if nic.gpu_distances
+    ]
+    _table(["", *(f"GPU{gpu.index}" for gpu in record.gpus)], rows, left=1)
+    shown = {"NV#" if label.startswith("NV") else label for row in rows for label in row[1:]}
+    if legend := [f"{label:<5}{meaning}" for label, meaning in LEGEND.items() if label in shown]:
+        print("", *legend, sep="\n")
+
+
+def _path(record: Topology, a: Gpu, b: Gpu) -> str:
+    if a is b:
+        return "X"
+    link = record.link(a.index, b.index)
+    return link.label if link and link.label else UNKNOWN
+
+
+def _gpus(record: Topology) -> None:
+    rows = [
+        [
+            f"GPU{gpu.index}",
+            gpu.name or UNKNOWN,
+            gpu.pci_address or UNKNOWN,
+            _pcie(gpu.pcie_generation, gpu.pcie_width),
+            _pcie(gpu.pcie_generation_max, gpu.pcie_width_max),
+            _spans(gpu.cores),
+            cell(gpu.numa_node),
+            cell(gpu.nvlinks),
+            _size(gpu.memory_bytes),
+        ]
+        for gpu in record.gpus
+    ]
+    headers = ["GPU", "name", "address", "PCIe now", "at most", "cores", "NUMA", "NVLinks"]
+    _table([*headers, "memory"], rows, left=6)
+    if any(
+        gpu.pcie_generation and gpu.pcie_generation < (gpu.pcie_generation_max or 0)
+        for gpu in record.gpus
+    ):
+        print("An idle GPU lowers its PCIe generation to save power.")
+
+
+def _slices(record: Topology) -> None:
+    rows = []
+    for gpu in record.gpus:
+        name = f"GPU{gpu.index}"
+        rows += [
+            [
+                name,
+                each.profile or UNKNOWN,
+                each.uuid or UNKNOWN,
+                cell(each.sm_count),
+                _size(each.memory_bytes),
+            ]
+            for each in gpu.slices
+        ]
+        if gpu.mig and not gpu.slices:
+            rows.append([name, "MIG is on, with no slice in sight"])
+    _table(["GPU", "MIG slice", "UUID", "SMs", "memory"], rows, left=3)
+
+
+def _nics(record: Topology) -> None:
+    rows = [
+        [
+            f"{nic.name}:{port.number}" if len(nic.ports) > 1 else nic.name,
+            port.link_layer or UNKNOWN,
+            {True: "yes", False: "no", None: UNKNOWN}[nic.rdma],
+            port.state or UNKNOWN,
+            ",".join(nic.interfaces),
+            nic.pci_address or UNKNOWN,
+            cell(nic.numa_node),
+            format_rate(port.rate_gbps * 1e9) if port.rate_gbps else UNKNOWN,
+        ]
+        for nic in record.nics
+        for port in nic.ports or [Port(device=nic.name)]
+    ]
+    headers = ["NIC", "link layer", "RDMA", "state", "interfaces", "address", "NUMA", "rate"]
+    _table(headers, rows, left=6)
+
+
+def _numa_nodes(record: Topology) -> None:
+    rows = [
+        [str(node.index), _spans(node.cores), _size(node.memory_bytes)]
+        for node in record.numa_nodes
+    ]
+    _table(["NUMA node", "cores", "memory"], rows, left=2)
+
+
+def _table(headers: list[str], rows: list[list[str]], left: int) -> None:
+    if rows:
+        print()
+        print_table(headers, rows, left)
+
+
+def _pcie(generation: int | None, width: int | None) -> str:
+    return f"gen{generation} x{width}" if generation and width else UNKNOWN
+
+
+def _size(size_bytes: int | None) -> str:
+    return UNKNOWN if size_bytes is None else format_size(size_bytes)
+
+
+def _spans(cores: list[int] | None) -> str:
+    """0-3,8 from [0, 1, 2, 3, 8]."""
+    runs = [
+        [core for _, core in run]
+        for _, run in groupby(enumerate(cores or []), lambda pair: pair[1] - pair[0])
+    ]
+    return ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs) or UNKNOWN
