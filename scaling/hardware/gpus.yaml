@@ -11,10 +11,11 @@
 sources:
   mle: github.com/stas00/ml-engineering at 744d01e, compute/accelerator and network READMEs
   lightning: github.com/Lightning-AI/pytorch-lightning, fabric/utilities/throughput.py
-  specs: github.com/winston-zhang-orz/gpu-specs, specs.md
+  specs: github.com/winston-zhang-orz/gpu-specs at 097f0fb, specs.md (SMs derived from CUDA cores)
   sms: github.com/lijun99/GPU-Resources, NVIDIA_GPU_SM.md
   nccl: derived, as links times NCCL's figure for one link (github.com/NVIDIA/nccl, graph/topo.h)
   sibling: not measured on this GPU; taken from the one with the same NVLink generation
+  reported: torch's device properties, as public repositories quote them
   quoted: unchecked; the vendor's figure as resellers and public repositories quote it
   recalled: unchecked; from memory
 
@@ -37,15 +38,15 @@ gpus:
     memory: 900
     sm_count: 80
     pcie: pcie3
-    sources: {lightning: [tflops], sms: [memory, sm_count], quoted: [pcie]}
-  t4:
+    sources: {lightning: [tflops], sms: [memory, sm_count], specs: [pcie]}
+  t4:  # specs has 300 for memory
     name: T4
     names: T4
     tflops: {fp32: 8.1, fp16: 65}
     memory: 320
     sm_count: 40
     pcie: pcie3
-    sources: {lightning: [tflops], specs: [sm_count], quoted: [memory, pcie]}
+    sources: {lightning: [tflops], specs: [sm_count, pcie], quoted: [memory]}
   a10:  # AWS's A10G is another, slower card
     name: A10
     names: A10
@@ -53,7 +54,7 @@ gpus:
     memory: 600
     sm_count: 72
     pcie: pcie4
-    sources: {specs: [tflops, sm_count], quoted: [memory, pcie]}
+    sources: {specs: [tflops, memory, sm_count, pcie]}
   a100:
     name: A100 80GB SXM
     names: A100-SXM4?-80GB
@@ -63,7 +64,7 @@ gpus:
     pcie: pcie4
     nvlink: 300
     nvlink_busbw: 235
-    sources: {mle: [tflops, sm_count, nvlink, nvlink_busbw], quoted: [memory, pcie]}
+    sources: {mle: [tflops, sm_count, nvlink, nvlink_busbw], specs: [memory], quoted: [pcie]}
   a100-40gb:
     name: A100 40GB SXM
     names: A100-SXM4-40GB
@@ -73,7 +74,7 @@ gpus:
     pcie: pcie4
     nvlink: 300
     nvlink_busbw: 235
-    sources: {mle: [tflops, sm_count, nvlink, nvlink_busbw], quoted: [memory, pcie]}
+    sources: {mle: [tflops, sm_count, nvlink, nvlink_busbw], specs: [memory], quoted: [pcie]}
   a100-pcie:
     name: A100 80GB PCIe
     names: A100 80GB PCIe|A100-PCIE-80GB
@@ -82,7 +83,7 @@ gpus:
     sm_count: 108
     pcie: pcie4
     nvlink: 300
-    sources: {mle: [tflops, memory, sm_count, nvlink], quoted: [pcie]}
+    sources: {mle: [tflops, memory, sm_count, nvlink], specs: [pcie]}
   a100-pcie-40gb:
     name: A100 40GB PCIe
     names: A100-PCIE-40GB
@@ -91,7 +92,7 @@ gpus:
     sm_count: 108
     pcie: pcie4
     nvlink: 300
-    sources: {mle: [tflops, sm_count, nvlink], quoted: [memory, pcie]}
+    sources: {mle: [tflops, sm_count, nvlink], specs: [memory, pcie]}
   l4:
     name: L4
     names: L4
@@ -99,7 +100,7 @@ gpus:
     memory: 300
     sm_count: 58
     pcie: pcie4
-    sources: {specs: [tflops], quoted: [memory, pcie], recalled: [sm_count]}
+    sources: {specs: [tflops, memory, sm_count, pcie]}
   l40s:
     name: L40S
     names: L40S
@@ -107,7 +108,7 @@ gpus:
     memory: 864
     sm_count: 142
     pcie: pcie4
-    sources: {mle: [tflops], sms: [memory, sm_count], quoted: [pcie]}
+    sources: {mle: [tflops], specs: [memory, sm_count, pcie]}
   rtx4090:  # the often-quoted 330 for fp16 accumulates in fp16, which training does not
     name: RTX 4090
     names: GeForce RTX 4090
@@ -115,7 +116,7 @@ gpus:
     memory: 1008
     sm_count: 128
     pcie: pcie4
-    sources: {quoted: [tflops, memory], recalled: [sm_count, pcie]}
+    sources: {quoted: [tflops], specs: [memory, sm_count, pcie]}
   h100:
     name: H100 SXM
     names: H100 80GB HBM3|H100[- ]SXM5[- ]80GB
@@ -134,7 +135,7 @@ gpus:
     sm_count: 114
     pcie: pcie5
     nvlink: 300
-    sources: {mle: [tflops, memory], sms: [sm_count], quoted: [pcie, nvlink]}
+    sources: {mle: [tflops, memory], specs: [sm_count, pcie], quoted: [nvlink]}
   h100-nvl:
     name: H100 NVL
     names: H100 NVL
@@ -172,7 +173,8 @@ gpus:
     pcie: pcie5
     nvlink: 900
     nvlink_busbw: 682
-    sources: {quoted: [tflops, memory], mle: [nvlink, nvlink_busbw], recalled: [sm_count, pcie]}
+    sources: {quoted: [tflops, memory], mle: [nvlink, nvlink_busbw], reported: [sm_count],
+              recalled: [pcie]}
   gb200:  # joined to its CPU by NVLink-C2C, so it has no PCIe figure
     name: GB200 (one GPU)
     names: GB200
@@ -182,7 +184,7 @@ gpus:
     nvlink: 900
     nvlink_busbw: 682
     multi_node_nvlink: true
-    sources: {mle: [tflops, memory, nvlink], sibling: [nvlink_busbw], recalled: [sm_count]}
+    sources: {mle: [tflops, memory, nvlink], sibling: [nvlink_busbw], reported: [sm_count]}
   mi300x:  # sm_count is its compute units
     name: MI300X
     names: Instinct MI300X( OAM)?

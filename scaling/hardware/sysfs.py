@@ -1,6 +1,5 @@
 """NICs, NUMA nodes and the PCI tree, as Linux shows them. What cannot be read is None."""
 
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,7 +34,7 @@ def distance(a: Place | None, b: Place | None, numa_nodes: int) -> str | None:
     """The PCIe path between two devices, in the words of `nvidia-smi topo -m`."""
     if a is None or b is None:
         return None
-    shared = len(os.path.commonprefix([a.chain, b.chain]))
+    shared = len(set(a.chain) & set(b.chain))
     if shared > 1:
         # Below one switch's upstream port, each has only a downstream port and itself.
         return "PIX" if max(len(a.chain), len(b.chain)) - shared <= 2 else "PXB"

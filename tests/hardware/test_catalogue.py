@@ -1,0 +1,74 @@
+import pytest
+
+from scaling.errors import UsageError
+from scaling.hardware import catalogue
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("NVIDIA H100 80GB HBM3", "h100"),
+        ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", "h100"),
+        ("NVIDIA H100 PCIe", "h100-pcie"),
+        ("NVIDIA H100 NVL", "h100-nvl"),
+        ("NVIDIA H200", "h200"),
+        ("NVIDIA H200 NVL", "h200-nvl"),
+        ("NVIDIA A100-SXM4-80GB", "a100"),
+        ("A100-SXM4-40GB", "a100-40gb"),
+        ("NVIDIA A100 80GB PCIe", "a100-pcie"),
+        ("NVIDIA A100-PCIE-40GB", "a100-pcie-40gb"),
+        ("NVIDIA A10", "a10"),
+        ("NVIDIA L4", "l4"),
+        ("NVIDIA L40S", "l40s"),
+        ("NVIDIA B200", "b200"),
+        ("NVIDIA GB200", "gb200"),
+        ("Tesla V100-SXM2-16GB", "v100"),
+        ("Tesla T4", "t4"),
+        ("NVIDIA GeForce RTX 4090", "rtx4090"),
+        ("AMD Instinct MI300X", "mi300x"),
+    ],
+)
+def test_reported_names(name, key):
+    assert catalogue.find_gpu(name) is catalogue.gpu(key)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["", "A10G", "A10-4Q", "L40", "H20", "GH200 480GB", "T400", "GeForce RTX 4090 Laptop GPU"],
+)
+def test_a_similar_name_is_unknown(name):
+    assert catalogue.find_gpu(f"NVIDIA {name}") is None
+
+
+def test_peaks_are_dense_and_absent_without_the_hardware():
+    assert catalogue.gpu("h100").peak_flops_per_s("bf16") == 989e12
+    assert catalogue.gpu("v100").peak_flops_per_s("bf16") is None
+    assert catalogue.gpu("a100").peak_flops_per_s("fp8") is None
+
+
+def test_an_unknown_key_lists_the_known():
+    with pytest.raises(UsageError, match=r"'h101'.*h100"):
+        catalogue.gpu("h101")
+    with pytest.raises(UsageError, match=r"'qdr'.*ndr"):
+        catalogue.link("qdr")
+
+
+@pytest.mark.parametrize("spec", catalogue.gpus().values(), ids=lambda spec: spec.key)
+def test_gpu_figures_are_sourced_and_agree(spec):
+    optional = {
+        "pcie": spec.pcie,
+        "nvlink": spec.nvlink_bytes_per_s,
+        "nvlink_busbw": spec.nvlink_busbw_bytes_per_s,
+    }
+    given = {figure for figure, value in optional.items() if value}
+    assert set(spec.sources) == {"tflops", "memory", "sm_count"} | given
+    assert spec.pcie is None or catalogue.link(spec.pcie).kind == "pcie"
+    if spec.nvlink_busbw_bytes_per_s:
+        assert 0.75 <= spec.nvlink_busbw_bytes_per_s / spec.nvlink_bytes_per_s <= 0.82
+
+
+@pytest.mark.parametrize("spec", catalogue.links().values(), ids=lambda spec: spec.key)
+def test_link_figures_are_sourced_and_agree(spec):
+    assert set(spec.sources) == {"rate", "busbw"}
+    share = {"pcie": 0.76, "infiniband": 0.96}[spec.kind]
+    assert spec.busbw_bytes_per_s / spec.rate_bytes_per_s == pytest.approx(share, abs=0.005)

@@ -1,0 +1,148 @@
+import pynvml
+import pytest
+
+from scaling.hardware.discovery import discover
+from scaling.records.storage import from_json, to_json
+from tests.hardware import machines
+from tests.hardware.machines import HIDDEN, SWITCH, Card, hca, install, interface, numa_node, plug
+
+
+def labels(topology):
+    return {(link.a, link.b): link.label for link in topology.links}
+
+
+@pytest.mark.parametrize("far_end", [SWITCH, HIDDEN])
+def test_nvswitch_joins_every_pair(monkeypatch, tmp_path, far_end):
+    driver = install(monkeypatch, [Card(0x10 + n, nvlinks=[far_end] * 18) for n in range(8)])
+    topology = discover(tmp_path)
+    assert list(labels(topology).values()) == ["NV18"] * 28
+    assert topology.driver_version == "570.86.15"
+    assert driver.users == 0
+    assert from_json(to_json([topology]), "topo") == [topology]
+
+
+def test_a_gpu_with_links_down_has_fewer_to_every_peer(monkeypatch, tmp_path):
+    whole, hurt = [SWITCH] * 18, [None, None] + [SWITCH] * 16
+    install(monkeypatch, [Card(1, nvlinks=whole), Card(2, nvlinks=hurt), Card(3, nvlinks=whole)])
+    topology = discover(tmp_path)
+    assert labels(topology) == {(0, 1): "NV16", (0, 2): "NV18", (1, 2): "NV16"}
+    assert [gpu.nvlinks for gpu in topology.gpus] == [18, 16, 18]
+
+
+def test_bridged_pairs_meet_other_pairs_over_pcie(monkeypatch, tmp_path):
+    bridges = {0x1A: 0x1B, 0x1B: 0x1A, 0x8A: 0x8B, 0x8B: 0x8A}
+    install(monkeypatch, [Card(bus, nvlinks=[peer] * 12) for bus, peer in bridges.items()])
+    assert list(labels(discover(tmp_path)).values()) == ["NV12", *["SYS"] * 4, "NV12"]
+
+
+def test_pcie_cards(monkeypatch, tmp_path):
+    install(monkeypatch, [Card(0x1A, "NVIDIA L40S"), Card(0x1B), Card(0x8A)])
+    plug(tmp_path, 0x10, 0x10, 0x1A, numa=1, cores="0-3,8")
+    topology = discover(tmp_path)
+    assert labels(topology) == {(0, 1): "PXB", (0, 2): "SYS", (1, 2): "SYS"}
+    assert topology.gpus[0].model_dump() == {
+        "index": 0,
+        "name": "NVIDIA L40S",
+        "uuid": "GPU-26",
+        "pci_address": "0000:1a:00.0",
+        "memory_bytes": 80 * 2**30,
+        "pcie_generation": 1,
+        "pcie_generation_max": 5,
+        "pcie_width": 8,
+        "pcie_width_max": 16,
+        "numa_node": 1,
+        "cores": [0, 1, 2, 3, 8],
+        "nvlinks": 0,
+        "mig": False,
+        "slices": [],
+    }
+    assert topology.gpus[1].cores is None
+
+
+def test_mig_container_sees_its_slices_and_not_the_cards_memory(monkeypatch, tmp_path):
+    card = Card(1, slices=["1g.10gb", None, "1g.10gb+me"], refused=("nvmlDeviceGetMemoryInfo",))
+    install(monkeypatch, [card])
+    (gpu,) = discover(tmp_path).gpus
+    assert (gpu.mig, gpu.memory_bytes) == (True, None)
+    assert [(each.uuid, each.profile, each.sm_count) for each in gpu.slices] == [
+        ("MIG-0", "1g.10gb", 16),
+        ("MIG-2", "1g.10gb+me", 16),
+    ]
+
+
+@pytest.mark.parametrize("query", machines.QUERIES)
+def test_any_query_may_be_refused_and_nvlink_is_never_called_pcie(monkeypatch, tmp_path, query):
+    def refuse(*arguments):
+        raise machines.error("NO_PERMISSION")
+
+    cards = [Card(1, nvlinks=[2] * 4), Card(2, nvlinks=[1] * 4), Card(3, slices=["1g.10gb"])]
+    install(monkeypatch, cards)
+    monkeypatch.setattr(pynvml, query, refuse)
+    assert labels(discover(tmp_path)).get((0, 1)) in ("NV4", None)
+
+
+def test_a_lost_gpu_leaves_the_others_their_indices(monkeypatch, tmp_path):
+    install(monkeypatch, [Card(1), None, Card(3)])
+    assert labels(discover(tmp_path)) == {(0, 2): "PXB"}
+
+
+def test_no_driver_and_no_sysfs(monkeypatch, tmp_path):
+    def missing():
+        raise machines.error("LIBRARY_NOT_FOUND")
+
+    monkeypatch.setattr(pynvml, "nvmlInit", missing)
+    topology = discover(tmp_path / "absent")
+    assert topology.gpus == topology.nics == topology.links == topology.numa_nodes == []
+    assert topology.driver_version is None
+
+
+def test_ports_interfaces_and_numa_nodes(monkeypatch, tmp_path):
+    install(monkeypatch, [])
+    ib, roce = plug(tmp_path, 0, 1), plug(tmp_path, 0, 2, numa=-1)
+    hca(tmp_path, "mlx5_10", ib)
+    hca(tmp_path, "mlx5_2", roce, "Ethernet", "1: DOWN", "2.5 Gb/sec (1X SDR)")
+    interface(tmp_path, "ibp1s0", ib, kind=32)
+    interface(tmp_path, "ens2", roce)
+    interface(tmp_path, "eth0", machines.write(plug(tmp_path, 0, 3) / "virtio0"), speed=-1)
+    interface(tmp_path, "eth1", plug(tmp_path, 0, 4))
+    interface(tmp_path, "bond0", kind=32)
+    interface(tmp_path, "docker0")
+    machines.write(tmp_path / "class/net", bonding_masters="bond0")
+    numa_node(tmp_path, 0, "0-1")
+    numa_node(tmp_path, 1, "")
+    topology = discover(tmp_path)
+    assert [
+        (nic.name, nic.rdma, nic.interfaces, nic.numa_node, p.state, p.rate_gbps, p.link_layer)
+        for nic in topology.nics
+        for p in nic.ports
+    ] == [
+        ("mlx5_2", True, ["ens2"], None, "Down", 2.5, "Ethernet"),
+        ("mlx5_10", True, ["ibp1s0"], 0, "Active", 400, "InfiniBand"),
+        ("eth0", False, ["eth0"], 0, "Active", None, "Ethernet"),
+        ("eth1", False, ["eth1"], 0, "Active", 25, "Ethernet"),
+    ]
+    assert topology.ipoib_interfaces == ["bond0", "ibp1s0"]
+    assert [(node.cores, node.memory_bytes) for node in topology.numa_nodes] == [
+        ([0, 1], 2**30),
+        (None, 2**30),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("host_bridge", "buses", "numa", "distance"),
+    [
+        (0x10, [0x10, 0x11, "0000:12:08.0", 0x14], 0, "PIX"),
+        (0x10, [0x10, 0x11, "0000:12:08.0", 0x14, 0x15, 0x16], 0, "PXB"),
+        (0x10, ["0000:10:02.0", 0x20], 0, "PHB"),
+        (0x40, [0x40, 0x41], 0, "NODE"),
+        (0x80, [0x80, 0x81], 1, "SYS"),
+        (0x80, [0x80, 0x81], -1, None),
+    ],
+)
+def test_distance_from_nic_to_gpu(monkeypatch, tmp_path, host_bridge, buses, numa, distance):
+    install(monkeypatch, [Card(0x13)])
+    numa_node(tmp_path, 0, "0")
+    numa_node(tmp_path, 1, "1")
+    plug(tmp_path, 0x10, 0x10, 0x11, 0x12, 0x13)
+    hca(tmp_path, "mlx5_0", plug(tmp_path, host_bridge, *buses, numa=numa))
+    assert discover(tmp_path).nics[0].gpu_distances == [distance]
