@@ -1,0 +1,125 @@
+"""What NCCL_DEBUG=INFO prints, from NCCL 2.4 on.
+
+Ranks that share a stream tear each other's lines, and launchers add prefixes. So a message is
+sought anywhere in a line, and counts only when it is whole.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from scaling.records.machine import Connection, NcclLog, NetDevice
+
+COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+# Where a message stops: at the next one's "host:pid:thread [gpu]", if that cut in.
+INTRUDER = re.compile(r"\S*:\d+:\d+ \[\d+\]|NCCL (?:INFO|WARN)")
+
+# The formats are those of transport/p2p.cc, shm.cc, net.cc and coll_net.cc.
+CHANNEL = re.compile(
+    r" : (?P<source>\d+)(?:\[(?P<source_gpu>[0-9a-f]+)\])?"
+    r"(?: -> (?P<target>\d+)(?:\[(?P<target_gpu>[0-9a-f]+)\])?)?"
+    r"(?: \[(?:send|receive)\])? via (?:"
+    r"P2P/indirect/(?P<relay>\d+)\[(?P<relay_gpu>[0-9a-f]+)\]"
+    r"|P2P/(?P<mode>CUMEM|IPC|MNNVL|direct pointer|common device)"
+    r"|(?P<shm>SHM/|direct shared memory)"
+    r"|(?P<net>(?:COLL)?NET/[\w .+-]+)/(?P<device>\d+)(?:\(\d+\))?"
+    r"(?P<gdrdma>/GDRDMA(?:\(PCI\))?)?(?:/Shared)?(?![\w/(.-]| ?:)"
+    r")"
+)
+VERSION = re.compile(r"(?<!with )NCCL version (\d+\.\d+\.\d+)(?=\w*\+|,|\s*$)")
+NVLS = re.compile(r"NVLS multicast support is (not )?available")
+NETWORK = re.compile(r"NCCL INFO Using network ([\w .+-]*\w)\s*$")
+PROVIDER = re.compile(r"NET/OFI Selected [Pp]rovider is ([\w;]+)(?:[\s,]|$)")
+VARIABLE = re.compile(r"NCCL INFO ([A-Z][A-Z0-9_]+) set (?:by environment )?to (.*\S)")
+SECRET = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|AUTH|(?<!_P)KEY")  # a PKEY is a partition
+
+DEVICE_LIST = re.compile(r"NET/(IB|Socket) ?: Using( \[\d+\].*)")
+# "[0]mlx5_0:1/IB", or for fused ports "[0]={[0] mlx5_0:1/IB, [1] mlx5_1:1/IB}".
+IB_ENTRY = re.compile(r"\[(\d+)\](=\{[^}]*\}|\S+)")
+IB_PORT = re.compile(r"([\w.-]+):(\d+)(?::\d*)*/(IB|RoCE)\b")  # rail and plane may follow the port
+INTERFACE = re.compile(r"\[(\d+)\]([\w.@-]+):\S*<\d+>")
+
+
+def read(lines: Iterable[str]) -> NcclLog:
+    """One record for all of `lines`. Where ranks disagree on a single value, the first stands."""
+    log = NcclLog(origin="imported")
+    # Every channel and every rank repeats the same few messages, so each is parsed once.
+    channels: dict[str, Connection] = {}
+    device_lists: dict[tuple[str, str], None] = {}
+    networks: dict[str, None] = {}
+
+    for line in lines:
+        if "\x1b" in line:
+            line = COLOUR.sub("", line)
+        if " via " in line:
+            for match in CHANNEL.finditer(line):
+                if match[0] not in channels:
+                    channels[match[0]] = _connection(match)
+        if "Using" in line:
+            if found := NETWORK.search(line):
+                networks[found[1]] = None
+            elif found := DEVICE_LIST.search(line):
+                device_lists[found[1], INTRUDER.split(found[2])[0]] = None
+        if " set " in line and (found := VARIABLE.search(line)):
+            _note_variable(log, *found.groups())
+        if "NVLS multicast" in line and (found := NVLS.search(line)):
+            log.nvls = log.nvls or not found[1]
+        if not log.nccl_version and "NCCL version" in line and (found := VERSION.search(line)):
+            log.nccl_version = found[1]
+        if not log.provider and "NET/OFI Selected" in line and (found := PROVIDER.search(line)):
+            log.provider = found[1]
+
+    log.connections = _without_spliced(list(channels.values()), networks)
+    log.transports = sorted({each.transport for each in log.connections})
+    log.gdrdma = any(each.gdrdma for each in log.connections) if log.connections else None
+    used = [name.removeprefix("NET/") for name in log.transports if name.startswith("NET/")]
+    log.network = next(iter(used or networks), None)
+    devices = (device for listed in device_lists for device in _devices(*listed))
+    log.devices = list({repr(device): device for device in devices}.values())
+    return log
+
+
+def _connection(match: re.Match[str]) -> Connection:
+    return Connection(
+        transport=match["net"] or ("SHM" if match["shm"] else "P2P"),
+        mode="indirect" if match["relay"] else match["mode"],
+        source=int(match["source"]),
+        target=_integer(match["target"]),
+        source_gpu=match["source_gpu"],
+        target_gpu=match["target_gpu"],
+        relay=_integer(match["relay"]),
+        relay_gpu=match["relay_gpu"],
+        device=_integer(match["device"]),
+        gdrdma=bool(match["gdrdma"]),
+    )
+
+
+def _integer(digits: str | None) -> int | None:
+    return None if digits is None else int(digits)
+
+
+def _without_spliced(connections: list[Connection], networks: Iterable[str]) -> list[Connection]:
+    """Two torn halves can spell a network that NCCL never announced, such as "NET/Sockbric"."""
+    announced = {f"NET/{name}" for name in networks}
+    if not any(each.transport in announced for each in connections):
+        return connections
+    return [
+        each
+        for each in connections
+        if each.transport in announced or not each.transport.startswith("NET/")
+    ]
+
+
+def _devices(network: str, listed: str) -> Iterator[NetDevice]:
+    if network == "Socket":
+        for index, name in INTERFACE.findall(listed):
+            yield NetDevice(network=network, index=int(index), name=name)
+        return
+    for index, entry in IB_ENTRY.findall(listed):
+        for name, port, tag in IB_PORT.findall(entry):
+            yield NetDevice(network=network, index=int(index), name=name, port=int(port), tag=tag)
+
+
+def _note_variable(log: NcclLog, name: str, value: str) -> None:
+    if not SECRET.search(name) and not INTRUDER.search(value):
+        # NCCL puts a full stop after a number.
+        log.variables.setdefault(name, re.sub(r"^(-?\d+)\.$", r"\1", value))

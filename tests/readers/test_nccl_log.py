@@ -1,0 +1,131 @@
+import json
+
+import pytest
+
+from scaling.readers import nccl_log
+
+PREFIX = "node1:41:52 [0] NCCL INFO "
+SENT = "Channel 03/0 : 0[0] -> 8[0] [send] via "
+
+
+def read(*messages):
+    return nccl_log.read(f"{PREFIX}{message}\n" for message in messages)
+
+
+def test_the_corpus_gives_its_manifests_values(corpus):
+    manifest = json.loads((corpus / "manifest.json").read_text())
+    expected = {each["path"]: each["expect"] for each in manifest if each["kind"] == "nccl-debug"}
+    assert expected
+    for path, values in expected.items():
+        with (corpus / path).open(errors="replace") as lines:
+            assert nccl_log.read(lines).model_dump(include=set(values)) == values, path
+
+
+@pytest.mark.parametrize(
+    ("message", "transport", "peers", "device", "gdrdma"),
+    [
+        ("Ring 00 : 3 -> 4 [receive] via NET/IB/1/GDRDMA", "NET/IB", (3, 4), 1, True),
+        ("Ring 01 : 0[0] -> 1[1] via direct shared memory", "SHM", (0, 1), None, False),
+        ("Channel 00 : 2[8a000] -> 3[b1000] via P2P/direct pointer", "P2P", (2, 3), None, False),
+        ("Channel 00 : 0[0] -> 1[1] via SHM/direct", "SHM", (0, 1), None, False),
+        ("Channel 12/1 : 0[0] -> 5[5] via P2P/indirect/4[4]", "P2P", (0, 5), None, False),
+        (SENT + "NET/IBext_v8/3(2)/GDRDMA/Shared", "NET/IBext_v8", (0, 8), 3, True),
+        (SENT + "NET/IB/10/GDRDMA(PCI)", "NET/IB", (0, 8), 10, True),
+        (SENT + "NET/NCCL RDMA Plugin v9/0", "NET/NCCL RDMA Plugin v9", (0, 8), 0, False),
+        ("CollNet 00/0 : 6 [send] via COLLNET/SHARP/2", "COLLNET/SHARP", (6, None), 2, False),
+    ],
+)
+def test_connections(message, transport, peers, device, gdrdma):
+    log = read(message, message)
+    (joined,) = log.connections
+    assert (log.transports, log.gdrdma) == ([transport], gdrdma)
+    assert ((joined.source, joined.target), joined.device) == (peers, device)
+
+
+@pytest.mark.parametrize(
+    "dress", ["{}\r\n", " 3: {}", "[1,0]<stdout>:{}", "\x1b[36m(Worker)\x1b[0m {}\x1b[0m"]
+)
+def test_what_launchers_add_changes_nothing(dress):
+    messages = [
+        "NCCL version 2.27.7+cuda12.9",
+        "Using network IB",
+        "NCCL_ALGO set by environment to Ring",
+        "NET/IB : Using [0]mlx5_0:1/IB [RO]; OOB eth0:192.0.2.1<0>",
+        SENT + "NET/IB/0/GDRDMA",
+    ]
+    log = nccl_log.read(dress.format(PREFIX + message) for message in messages)
+    assert log == read(*messages)
+    assert (log.nccl_version, log.network, log.gdrdma) == ("2.27.7", "IB", True)
+
+
+@pytest.mark.parametrize(
+    "torn",
+    [
+        SENT + "NET/AWS Lib",
+        SENT + "NET/AWS Libnnel 02/0 : 1[1] -> 2[2] via P2",
+        SENT + "NET/AWS Libic/0",
+        SENT + "NET/AWS Libfabric/1/GDR",
+        SENT + "NET/AWS Libfabric/1" + PREFIX + "Connected all rings",
+        "Using network AWS Li" + PREFIX + "Connected all rings",
+        "NCCL_ALGO set by environment to Ri" + PREFIX + "Connected all rings",
+        "NCCL version 2.2" + PREFIX,
+    ],
+)
+def test_a_torn_message_adds_nothing(torn):
+    whole = ["Using network AWS Libfabric", SENT + "NET/AWS Libfabric/0/GDRDMA"]
+    assert read(torn, *whole) == read(*whole)
+
+
+def test_a_whole_message_after_a_torn_one_counts():
+    log = read(SENT + "NET/So" + PREFIX + "Channel 00/0 : 1[1] -> 2[2] via P2P/IPC/read")
+    assert log.transports == ["P2P"]
+
+
+@pytest.mark.parametrize(
+    ("listed", "devices"),
+    [
+        (
+            "NET/IB : Using [0]mlx5_0:1/IB/SHARP [1]mlx5_1:2/RoCE [RO]; OOB ib0:192.0.2.1<0>",
+            [(0, "mlx5_0", 1, "IB"), (1, "mlx5_1", 2, "RoCE")],
+        ),
+        (
+            "NET/IB : Using [0]={[0] a:1/RoCE, [1] b:1/RoCE} [1]c:1/IB ; OOB ib0:192.0.2.1<0>",
+            [(0, "a", 1, "RoCE"), (0, "b", 1, "RoCE"), (1, "c", 1, "IB")],
+        ),
+        (
+            "NET/IB : Using [0]mlx5_0:1:0:1/IB [1]mlx5_1:1::1/IB [RO]; OOB ib0:192.0.2.1<0>",
+            [(0, "mlx5_0", 1, "IB"), (1, "mlx5_1", 1, "IB")],
+        ),
+        (
+            "NET/Socket : Using [0]eth0.7:192.0.2.1<0> [1]ib0:fe80::1%ib0<0>",
+            [(0, "eth0.7", None, None), (1, "ib0", None, None)],
+        ),
+        ("NET/Socket: Using 2 threads and 8 sockets per thread", []),
+    ],
+)
+def test_devices(listed, devices):
+    assert [(d.index, d.name, d.port, d.tag) for d in read(listed, listed).devices] == devices
+
+
+def test_variables_leave_out_secrets():
+    log = read(
+        "NCCL_IB_PKEY set by environment to 3.",
+        "NCCL_THREAD_THRESHOLDS set by environment to 8 8 64",
+        "NCCL_IB_HCA set to =mlx5_0:1",
+        "NCCL_PLUGIN_API_KEY set by environment to abc",
+        "NCCL_AUTH_TOKEN set by environment to abc",
+        "P2P Chunksize set to 131072",
+    )
+    assert log.variables == {
+        "NCCL_IB_PKEY": "3",
+        "NCCL_THREAD_THRESHOLDS": "8 8 64",
+        "NCCL_IB_HCA": "=mlx5_0:1",
+    }
+
+
+def test_what_a_log_does_not_say_is_null():
+    log = read("NET/IB : GPU Direct RDMA Enabled for HCA 0 'mlx5_0'", "Using network IB")
+    assert (log.transports, log.gdrdma, log.nvls, log.nccl_version) == ([], None, None, None)
+    assert read("NVLS multicast support is available on dev 0").nvls is True
+    assert read("NET/OFI Selected provider is efa, fabric is efa-direct").provider == "efa"
+    assert read("NET/OFI Selected Provider is efa").provider == "efa"
