@@ -1,0 +1,192 @@
+"""Which fabric a run really used: NCCL's log, joined with the topology."""
+
+import re
+
+from pydantic import BaseModel
+
+from scaling.hardware.fabrics.request import OMNI_PATH
+from scaling.records.machine import (
+    ETHERNET,
+    INFINIBAND,
+    Connection,
+    Gpu,
+    NcclLog,
+    NetDevice,
+    Topology,
+)
+from scaling.records.runs import NO_FABRIC, Rank
+
+# By kind of path and not by rate: a run that crosses a network is named for the network.
+FASTEST_FIRST = [
+    NO_FABRIC,
+    "nvlink",
+    "multi-node-nvlink",
+    "pcie",
+    "host-staged",
+    "infiniband",
+    "omni-path",
+    "roce",
+    "libfabric",
+    "loopback",
+    "ipoib",
+    "ethernet",
+]
+
+ACCEPTED = {
+    "nvlink": {"nvlink", "multi-node-nvlink"},
+    "pcie": {"pcie", "host-staged"},
+    "infiniband": {"infiniband"},
+    "ethernet": {"ethernet"},
+}
+
+VERBS = re.compile(r"IB|RDMA|UCX|SHARP")  # NCCL's own network, and plugins: IBext_v8, gIB
+LIBFABRIC = re.compile(r"Libfabric|OFI")
+TAGS = {INFINIBAND: "IB", ETHERNET: "RoCE"}
+
+
+class Hop(BaseModel, frozen=True):
+    label: str | None
+    evidence: str
+    at_worst: str | None = None  # bounds an unknown label, so that a slower hop can still decide
+
+
+def hops(log: NcclLog, rank: int, ranks: list[Rank], topology: Topology) -> list[Hop]:
+    """The kinds of hop in one rank's own log. `topology` is that of its node."""
+    if len(ranks) == 1:
+        return [Hop(label=NO_FABRIC, evidence="one rank has no peer")]
+    by_number = {each.rank: each for each in ranks}
+    found = []
+    for connection in log.connections:
+        if connection.transport == "P2P":
+            found.append(_peer_to_peer(connection, by_number[rank], by_number, topology))
+        elif connection.transport == "SHM":
+            found.append(Hop(label="host-staged", evidence="SHM through host memory"))
+        elif connection.transport == "NET/Socket":
+            found.append(_socket(connection, log, ranks, topology))
+        else:
+            found += _network(connection, log, topology)
+    if not found:
+        return [Hop(label=None, evidence="a rank's NCCL log shows no connection")]
+    if log.nvls:  # it logs no connections, and works even with peer-to-peer off
+        found.append(Hop(label="nvlink", evidence="NVLS is available: NVSwitch may do reductions"))
+    return list(dict.fromkeys(found))
+
+
+def slowest(hops: list[Hop]) -> str | None:
+    """None if a hop that is not known could be slower than all that are."""
+    worst = max((hop.label for hop in hops if hop.label), key=FASTEST_FIRST.index, default=None)
+    if worst is None:
+        return None
+    no_slower = FASTEST_FIRST[: FASTEST_FIRST.index(worst) + 1]
+    return worst if all((hop.label or hop.at_worst) in no_slower for hop in hops) else None
+
+
+def contradiction(requested: str, label: str | None) -> str | None:
+    """An unknown label contradicts nothing: the run stands, with its fabric unknown."""
+    if requested == "auto" or label in (None, NO_FABRIC) or label in ACCEPTED[requested]:
+        return None
+    return (
+        f"fabric={requested} was asked for, but the slowest hop was {label}; "
+        "`scaling topo` shows what the machine has, and fabric=auto takes any path"
+    )
+
+
+def _peer_to_peer(
+    connection: Connection, own: Rank, ranks: dict[int, Rank], topology: Topology
+) -> Hop:
+    if connection.mode == "MNNVL":  # logged only inside one NVLink domain
+        peer = ranks.get(connection.target) if connection.target is not None else None
+        if peer and peer.host != own.host:
+            return Hop(label="multi-node-nvlink", evidence="P2P/MNNVL between nodes")
+        return Hop(label="nvlink", evidence="P2P/MNNVL inside a node")
+
+    source = _gpu_of(own, topology)
+    stops = [(connection.target, connection.target_gpu)]
+    if connection.relay is not None:
+        stops.insert(0, (connection.relay, connection.relay_gpu))
+    indexed = {str(gpu.index): gpu for gpu in topology.gpus}
+    if source and indexed.get(connection.source_gpu or "") is source and _distinct(connection):
+        # A sub-group numbers its ranks afresh, so the GPUs' own indices are the better witness.
+        path = [indexed.get(index or "") for _, index in stops]
+    else:
+        path = [_gpu_of(ranks.get(n) if n is not None else None, topology) for n, _ in stops]
+    legs = [
+        topology.link(a.index, b.index) if a and b else None
+        for a, b in zip([source, *path], path, strict=False)
+    ]
+
+    if all(leg and leg.label for leg in legs):
+        label = "nvlink" if all(leg and leg.nvlink for leg in legs) else "pcie"
+        joined = " then ".join(leg.label for leg in legs if leg and leg.label)
+        return Hop(label=label, evidence=f"P2P between GPUs joined by {joined}")
+    if source and source.nvlinks == 0:
+        return Hop(label="pcie", evidence="P2P from a GPU with no active NVLink")
+    return Hop(label=None, at_worst="pcie", evidence="P2P between GPUs whose link is not known")
+
+
+def _distinct(connection: Connection) -> bool:
+    """Ranks that are each shown only their own GPU all call it 0."""
+    return connection.source_gpu != connection.target_gpu
+
+
+def _gpu_of(rank: Rank | None, topology: Topology) -> Gpu | None:
+    if rank is None or rank.gpu_uuid is None:
+        return None
+    uuid = "GPU-" + rank.gpu_uuid.removeprefix("GPU-")  # CUDA leaves the prefix off
+    return next((gpu for gpu in topology.gpus if gpu.uuid == uuid), None)
+
+
+def _socket(connection: Connection, log: NcclLog, ranks: list[Rank], topology: Topology) -> Hop:
+    if len({each.host for each in ranks}) == 1:
+        return Hop(label="loopback", evidence="NET/Socket inside one node, which reaches no wire")
+    names = [d.name for d in log.devices if (d.network, d.index) == ("Socket", connection.device)]
+    if not names:
+        evidence = "NET/Socket on an interface that the log does not name"
+        return Hop(label=None, at_worst="ethernet", evidence=evidence)
+    name = names[0]
+    if name == "lo":
+        return Hop(label="loopback", evidence="NET/Socket on lo")
+    if name in topology.ipoib_interfaces or name.startswith("ib"):
+        return Hop(label="ipoib", evidence=f"NET/Socket on {name}, which is IP over InfiniBand")
+    return Hop(label="ethernet", evidence=f"NET/Socket on {name}")
+
+
+def _network(connection: Connection, log: NcclLog, topology: Topology) -> list[Hop]:
+    transport = connection.transport
+    direct = f"{'with' if connection.gdrdma else 'without'} GPUDirect RDMA"
+    if LIBFABRIC.search(transport):
+        provider = f" on provider {log.provider}" if log.provider else ""
+        return [Hop(label="libfabric", evidence=f"{transport}{provider}, {direct}")]
+    if not VERBS.search(transport):
+        return [Hop(label=None, evidence=f"{transport}, a plugin whose fabric is not known")]
+
+    listed = [device for device in log.devices if device.network == "IB"]
+    if used := [device for device in listed if device.index == connection.device]:
+        return [
+            Hop(
+                label=_rdma_label(device),
+                evidence=f"{transport} on {device.name}:{device.port} ({device.tag}), {direct}",
+            )
+            for device in used
+        ]
+    # NCCL numbers the ports that it fused beyond its list, and a plugin may print no list. Then
+    # any port may be the one, which settles it only if all are alike.
+    labels = {_rdma_label(device) for device in listed or _active_ports(topology)}
+    if len(labels) == 1 and (label := labels.pop()):
+        return [Hop(label=label, evidence=f"{transport} where every port is {label}, {direct}")]
+    evidence = f"{transport} on a port whose link layer is not known, {direct}"
+    return [Hop(label=None, at_worst="roce", evidence=evidence)]
+
+
+def _active_ports(topology: Topology) -> list[NetDevice]:
+    return [
+        NetDevice(network="IB", index=index, name=port.device, tag=TAGS.get(port.link_layer or ""))
+        for index, port in enumerate(topology.active_rdma_ports())
+    ]
+
+
+def _rdma_label(device: NetDevice) -> str | None:
+    """NCCL's tag is the port's link layer, as the verbs library gave it."""
+    if device.name.startswith(OMNI_PATH):
+        return "omni-path"
+    return {"IB": "infiniband", "RoCE": "roce"}.get(device.tag or "")
