@@ -24,12 +24,13 @@ class Rank(Fields):
 class Emulation(Fields):
     """The links that were built, and what they and the paced compute stand for."""
 
+    fabric: str
     rank_rates_bits_per_s: list[float]
     node_rate_bits_per_s: float
     gpu: str | None = None
     stretch: float | None = None
     assumed_mfu: float | None = None
-    paced_flops_per_s: float | None = None
+    compute_s: float | None = None
     stands_for: str | None = None
 
 
@@ -55,6 +56,11 @@ class Run(Record):
     fabric_evidence: list[str] | None = None
     topology: list[Topology] | None = None
     emulation: Emulation | None = None
+
+    def varied(self) -> str:
+        """The values of the study's axes that the workload does not name already."""
+        pairs = [f"{key}={value}" for key, value in (self.variant or {}).items()]
+        return ", ".join(pair for pair in pairs if pair not in self.workload.split(", "))
 
 
 class Point(Fields):

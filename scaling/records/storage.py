@@ -3,6 +3,7 @@
 import json
 import secrets
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,10 @@ from scaling.errors import UsageError
 from scaling.files import replace_text
 from scaling.records.base import FORMAT, Record
 from scaling.records.machine import NcclLog, Topology
-from scaling.records.runs import Collective, Train
+from scaling.records.runs import Collective, Run, Train
 
 RESULT = "result.json"
+CAUSE = "error.txt"
 
 KINDS: dict[str, type[Record]] = {
     "collective": Collective,
@@ -32,6 +34,19 @@ def new_name(stem: str) -> str:
 
 def save(record: Record, folder: Path) -> None:
     replace_text(folder / RESULT, record.model_dump_json() + "\n")
+
+
+def claim(record: Record, folder: Path) -> str | None:
+    """Write the first version of a result, or say why not."""
+    try:
+        if (folder / RESULT).exists():
+            return f"{folder} already holds a result, which is never overwritten: give another out"
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / CAUSE).unlink(missing_ok=True)
+        save(record, folder)
+    except OSError as error:
+        return f"cannot write to {folder} ({error.strerror}): give another out"
+    return None
 
 
 def to_json(records: Iterable[Record]) -> str:
@@ -62,3 +77,28 @@ def _record(data: Any, source: str) -> Record:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"]))
         raise UsageError(f"{source} is a damaged result: {field}: {first['msg']}") from None
+
+
+def blame(folder: Path, cause: str) -> str:
+    """Leave `cause` beside the result, unless another rank has left one; return the first.
+
+    When a rank fails, the launcher may end rank 0 before that can write anything.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError), (folder / CAUSE).open("x", encoding="utf-8") as file:
+        file.write(cause)
+    return cause_in(folder) or cause
+
+
+def cause_in(folder: Path) -> str | None:
+    path = folder / CAUSE
+    return path.read_text(encoding="utf-8", errors="replace") if path.exists() else None
+
+
+def load(path: Path) -> list[Record]:
+    records = from_json(path.read_bytes(), str(path))
+    cause = cause_in(path.parent) if path.name == RESULT else None
+    for record in records:
+        if cause and isinstance(record, Run) and record.status == "partial":
+            record.status, record.error = "failed", cause
+    return records

@@ -1,0 +1,55 @@
+# Every setting and its default. docs/settings.md describes them.
+defaults:
+  - _self_
+  - model: gpt-tiny
+  - device: auto
+
+out: null
+seed: 0
+timeout: 120
+placement: true
+threads: 1
+fabric: auto
+
+op: all_reduce
+dtype: float32
+sizes:
+  min: 8
+  max: 16M
+  factor: 2
+sampling:
+  calls: 20
+  min_samples: 5
+  interval: 0.05
+  seconds: 0.5
+
+precision: auto
+strategy: ddp
+train:
+  batch_size: 8
+  global_batch_size: null
+  steps: 30
+  warmup_steps: 5
+  learning_rate: 0.001
+  bucket_mb: null
+
+experiment: quickstart
+launcher: local
+study:
+  ranks: null
+  ranks_per_node: null
+  fabrics: null
+  repeats: 3
+
+emulate:
+  rate: null
+  node_rate: null
+  gpu: null
+  mfu: 0.4
+  network: hdr
+  nics: 1
+
+wandb:
+  mode: disabled
+  project: scaling-testbed
+  entity: null

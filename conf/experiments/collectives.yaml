@@ -1,0 +1,2 @@
+# A size sweep at each rank count.
+program: allreduce

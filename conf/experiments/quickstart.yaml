@@ -1,0 +1,21 @@
+# What `make study` runs: a few minutes, on whatever is there.
+parts:
+  - when: [several_gpus]
+    program: train
+    study: {fabrics: [nvlink, pcie, infiniband, ethernet], repeats: 2}
+  - when: [several_gpus]
+    program: allreduce
+    sizes: {max: 1G, factor: 4}
+    study: {fabrics: [nvlink, pcie, infiniband, ethernet], repeats: 1}
+
+  - when: [few_gpus, emulated_links]
+    program: train
+  - when: [few_gpus, emulated_links]
+    program: allreduce
+    sizes: {factor: 4}
+    study: {repeats: 1}
+
+  - when: [few_gpus, emulated_gpu]
+    program: train
+    emulate: {gpu: h100}
+    study: {fabrics: [nvlink, pcie, infiniband], repeats: 1}

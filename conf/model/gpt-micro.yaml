@@ -1,0 +1,7 @@
+# For emulated GPUs: half a megabyte of gradients crosses a stretched link quickly.
+name: gpt-micro
+layers: 2
+width: 64
+heads: 2
+context: 64
+vocabulary: 256

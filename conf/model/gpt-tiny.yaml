@@ -1,0 +1,7 @@
+# For CPUs.
+name: gpt-tiny
+layers: 2
+width: 128
+heads: 4
+context: 64
+vocabulary: 256

@@ -1,0 +1,84 @@
+"""Overrides in, typed settings out.
+
+Hydra's compose API is used, not @hydra.main: that would give each rank a working folder and a
+log of its own.
+"""
+
+import difflib
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from hydra import compose, initialize_config_dir
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+
+from scaling.config.overrides import flattened, key_of, parsed, written
+from scaling.config.settings import Settings
+from scaling.errors import UsageError
+from scaling.files import shipped
+
+_GROUPS = ("model", "device")
+
+
+def load_settings(overrides: Sequence[str]) -> Settings:
+    """Of two overrides with one key, the later wins."""
+    latest = {key_of(each): each for each in map(_checked, overrides)}
+    try:
+        return Settings.model_validate(_tree(tuple(latest.values())))
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(part for part in first["loc"] if isinstance(part, str))
+        reason = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        given = key if isinstance(first["input"], dict) else f"{key}={first['input']}"
+        hint = f", as in {key}=[{first['input']}]" if first["type"] == "list_type" else ""
+        raise UsageError(f"{given}: {reason}{hint}") from None
+
+
+def changed(settings: Settings) -> dict[str, Any]:
+    """The settings that differ from the defaults for this device and model."""
+    defaults = load_settings([f"device={settings.device}", f"model={settings.model.name}"])
+    before = flattened(defaults.model_dump())
+    after = flattened(settings.model_dump())
+    return {key: value for key, value in after.items() if before.get(key) != value}
+
+
+def _defaults() -> dict[str, Any]:
+    """Every key that an override may have."""
+    return {key.removesuffix(".name"): value for key, value in flattened(_tree(())).items()}
+
+
+def _checked(text: str) -> str:
+    override, key = parsed(text), key_of(text)
+    known = list(_defaults())
+    if key not in known:
+        near = [each for each in known if each.startswith(f"{key}.") or each.endswith(f".{key}")]
+        near = near or difflib.get_close_matches(key, known, n=1)
+        hint = f"did you mean {' or '.join(near)}?" if near else "--help lists the settings."
+        raise UsageError(f"there is no setting '{key}': {hint}")
+    if override.is_sweep_override():
+        raise UsageError(
+            f"{text} gives several values, and a run takes one: `scaling study` runs each"
+        )
+    if key in _GROUPS:
+        choices = sorted(path.stem for path in shipped(f"conf/{key}").glob("*.yaml"))
+        if override.value() not in choices:
+            raise UsageError(f"{text}: it should be one of {', '.join(choices)}")
+        return f"{key}={override.value()}"
+    return f"++{str(override.input_line).lstrip('+')}"
+
+
+@cache
+def _tree(overrides: tuple[str, ...]) -> Any:
+    try:
+        with initialize_config_dir(str(shipped("conf")), version_base="1.3"):
+            return OmegaConf.to_container(compose("config", list(overrides)), resolve=True)
+    except (HydraException, OmegaConfBaseException) as error:
+        raise UsageError(str(error).splitlines()[0]) from None
+
+
+def settings_help() -> str:
+    lines = [f"  {written(key, value)}" for key, value in _defaults().items()]
+    return "\n".join(["Settings, with their defaults on a CPU:", *lines])

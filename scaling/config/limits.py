@@ -1,0 +1,38 @@
+"""Settings that cannot work on the hardware at hand. A run refuses them and a study skips them."""
+
+from pydantic import BaseModel
+
+from scaling.config.settings import Settings
+from scaling.errors import UsageError
+
+
+class Device(BaseModel):
+    """What one rank computes on."""
+
+    kind: str  # cpu or cuda
+    name: str
+    tf32: bool = False
+    bf16: bool = True
+
+
+def precision_on(device: Device, settings: Settings) -> str:
+    if settings.precision == "auto":
+        return "fp32" if device.kind == "cpu" else "bf16" if device.bf16 else "fp16"
+    if not {"tf32": device.tf32, "bf16": device.bf16}.get(settings.precision, True):
+        raise UsageError(
+            f"precision={settings.precision} needs an NVIDIA GPU from Ampere on, and this is "
+            f"{device.name}: use fp32 or fp16"
+        )
+    return settings.precision
+
+
+def batch_per_rank(settings: Settings, ranks: int) -> int:
+    whole = settings.train.global_batch_size
+    if whole is None:
+        return settings.train.batch_size
+    if whole % ranks:
+        raise UsageError(
+            f"{ranks} ranks do not divide train.global_batch_size={whole}: "
+            f"use a multiple of {ranks}"
+        )
+    return whole // ranks

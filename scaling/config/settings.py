@@ -1,0 +1,129 @@
+"""The shape of conf/config.yaml. Defaults live there and nowhere else."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from scaling.records.units import parse_rate, parse_size
+
+
+def _checked_rate(text: str) -> str:
+    parse_rate(text)
+    return text
+
+
+Size = Annotated[int, BeforeValidator(parse_size)]
+Rate = Annotated[str, AfterValidator(_checked_rate)]
+Fabric = Literal["auto", "nvlink", "pcie", "infiniband", "ethernet"]
+Precision = Literal["auto", "fp32", "tf32", "bf16", "fp16"]
+Dtype = Literal["float64", "float32", "float16", "bfloat16", "int64", "int32", "int8", "uint8"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False
+    )
+
+
+class Sizes(Section):
+    min: Size
+    max: Size
+    factor: Annotated[int, Field(ge=2)]
+
+
+class Sampling(Section):
+    calls: PositiveInt
+    min_samples: Annotated[int, Field(ge=2)]
+    interval: Annotated[float, Field(ge=0, lt=1)]
+    seconds: PositiveFloat
+
+
+class Model(Section):
+    name: str
+    layers: PositiveInt
+    width: PositiveInt
+    heads: PositiveInt
+    context: PositiveInt
+    vocabulary: Annotated[int, Field(ge=8)]
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError(f"{self.heads} heads do not divide a width of {self.width}")
+        return self
+
+
+class Training(Section):
+    batch_size: PositiveInt
+    global_batch_size: PositiveInt | None
+    steps: PositiveInt
+    warmup_steps: Annotated[int, Field(ge=0)]
+    learning_rate: PositiveFloat
+    bucket_mb: PositiveFloat | None
+
+
+class Study(Section):
+    ranks: Annotated[list[PositiveInt], Field(min_length=1)] | None
+    ranks_per_node: PositiveInt | None
+    fabrics: Annotated[list[Fabric], Field(min_length=1)] | None
+    repeats: PositiveInt
+
+
+class Emulate(Section):
+    rate: Rate | None
+    node_rate: Rate | None
+    gpu: str | None
+    mfu: Annotated[float, Field(gt=0, le=1)]
+    network: str
+    nics: PositiveInt
+
+    @property
+    def on(self) -> bool:
+        return bool(self.rate or self.gpu)
+
+    @model_validator(mode="after")
+    def _node_rate_needs_links(self) -> Self:
+        if self.node_rate and not self.on:
+            raise ValueError("emulate.node_rate needs emulate.rate, the rate of each rank's link")
+        return self
+
+
+class Wandb(Section):
+    mode: Literal["disabled", "offline", "online"]
+    project: str
+    entity: str | None
+
+
+class Settings(Section):
+    out: str | None
+    device: Literal["auto", "cpu", "cuda"]
+    seed: Annotated[int, Field(ge=0, lt=2**32)]
+    timeout: PositiveFloat
+    placement: bool
+    threads: PositiveInt
+    fabric: Fabric
+
+    op: Literal["all_reduce"]
+    dtype: Dtype
+    sizes: Sizes
+    sampling: Sampling
+
+    model: Model
+    precision: Precision
+    strategy: Literal["ddp"]
+    train: Training
+
+    experiment: str
+    launcher: Literal["local"]
+    study: Study
+    emulate: Emulate
+    wandb: Wandb

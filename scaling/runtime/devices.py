@@ -1,0 +1,76 @@
+"""Choosing between the CPU and CUDA, and saying why.
+
+Run as a module it prints what it finds, for the study planner, which imports no torch.
+"""
+
+import json
+import os
+import platform
+import re
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from scaling.config.limits import Device
+
+
+def cuda_problem() -> str | None:
+    """Why torch cannot use CUDA, with the remedy; None if it can."""
+    if not torch.backends.cuda.is_built():
+        return (
+            f"torch {torch.__version__} is built without CUDA: install a CUDA build "
+            "(pytorch.org/get-started)"
+        )
+    with warnings.catch_warnings(record=True) as caught:  # torch gives the cause as a warning
+        warnings.simplefilter("always")
+        available = torch.cuda.is_available()
+    if available:
+        return None if dist.is_nccl_available() else "this torch has no NCCL: use a Linux build"
+    said = " ".join(str(warning.message) for warning in caught)
+    if old := re.search(r"too old \(found version (\d+)\)", said):
+        driver = f"{int(old[1]) // 1000}.{int(old[1]) % 1000 // 10}"
+        return (
+            f"the NVIDIA driver supports CUDA {driver}, too old for this torch's CUDA "
+            f"{torch.version.cuda}: update the driver, or install a torch built for CUDA {driver}"
+        )
+    cause = said.partition(" (Triggered internally")[0] or "torch sees no GPU"
+    return f"{cause}: check nvidia-smi and CUDA_VISIBLE_DEVICES"
+
+
+def gpus_granted() -> bool:
+    """Whether a scheduler, or the user, set GPUs aside for this process."""
+    names = ("CUDA_VISIBLE_DEVICES", "SLURM_GPUS_ON_NODE", "SCALING_GPUS_GRANTED")
+    return any(os.environ.get(name, "") not in ("", "-1", "NoDevFiles") for name in names)
+
+
+def describe(device: torch.device) -> Device:
+    if device.type == "cpu":
+        return Device(kind="cpu", name=_cpu_name())
+    card = torch.cuda.get_device_properties(device)
+    # torch.cuda.is_bf16_supported() also says yes where bf16 is only emulated.
+    return Device(kind="cuda", name=card.name, tf32=card.major >= 8, bf16=card.major >= 8)
+
+
+def gpu_uuid(device: torch.device) -> str | None:
+    return f"GPU-{torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else None
+
+
+def _cpu_name() -> str:
+    text = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+    model = re.search(r"^model name\s*: (.+)", text, re.MULTILINE)
+    name = model[1] if model else platform.machine()
+    return " ".join(["CPU", *re.sub(r"\((R|TM)\)|CPU|Processor", "", name).split()])
+
+
+if __name__ == "__main__":
+    problem = cuda_problem()
+    count = 0 if problem else torch.cuda.device_count()
+    found = {
+        "cuda_problem": problem,
+        "cpu": describe(torch.device("cpu")).model_dump(),
+        "gpus": [describe(torch.device("cuda", index)).model_dump() for index in range(count)],
+    }
+    print(json.dumps(found))

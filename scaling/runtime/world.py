@@ -1,0 +1,161 @@
+"""The ranks of one run: NCCL on CUDA and gloo on the CPU, through the same steps."""
+
+import os
+import socket
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from scaling import cores
+from scaling.config.limits import Device
+from scaling.config.settings import Settings
+from scaling.errors import UsageError
+from scaling.hardware import fabrics
+from scaling.hardware.discovery import discover
+from scaling.records.runs import Rank
+from scaling.runtime import devices, network, placement, roster
+from scaling.runtime.control import Control, connect
+from scaling.runtime.launch import Launch, meeting_point
+
+
+class World:
+    """Made in three steps, each taken by every rank: construct, `meet`, `start`."""
+
+    def __init__(self, launch: Launch, timeout_s: float) -> None:
+        self.launch = launch
+        self.rank, self.size = launch.rank, launch.size
+        self.host = socket.gethostname()
+        self._timeout = timedelta(seconds=timeout_s)
+        self._store = connect(launch, self._timeout)
+        self.control = Control(self._store, launch, self._timeout)
+        self.topology = discover()
+        self.device = torch.device("cpu")
+        self.devices: list[Device] = []  # each kind that any rank has
+        self.ranks: list[Rank] = []
+        self.warnings: list[str] = []
+        self.cuda_problem: str | None = None
+        self.oversubscribed = False
+        self.nccl_log: Path | None = None
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def backend(self) -> str:
+        return "nccl" if self.on_gpu else "gloo"
+
+    @property
+    def nodes(self) -> int:
+        return len({rank.host for rank in self.ranks})
+
+    def meet(self, settings: Settings) -> None:
+        """Take a device and cores, and learn every other rank's."""
+        self.cuda_problem = None if settings.device == "cpu" else devices.cuda_problem()
+        if settings.device != "cpu" and not self.cuda_problem:
+            # A launcher that shows each rank only its own GPU numbers it 0.
+            self.device = torch.device("cuda", self.launch.local_rank % torch.cuda.device_count())
+            torch.cuda.set_device(self.device)
+        own = self._arrival()
+
+        def decide(sent: list[Any]) -> Any:
+            arrivals = [roster.Arrival(**each) for each in sent]
+            seats = [each.seat for each in arrivals]
+            may_share = os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
+            return (
+                roster.refusal(arrivals, settings.device, may_share),
+                roster.unused_gpus(arrivals),
+                placement.share_cores(seats),
+                placement.oversubscribed(seats, settings.threads),
+                list(dict.fromkeys(each.address for each in arrivals)),
+                list({each.device.name: each.device.model_dump() for each in arrivals}.values()),
+            )
+
+        refusal, warning, shares, self.oversubscribed, addresses, kinds = self.control.agree(
+            own.model_dump(), decide
+        )
+        if refusal:
+            raise UsageError(refusal)
+        self.devices = [Device(**each) for each in kinds]
+        self.warnings += [warning] if warning else []
+        if not self.on_gpu and (interface := network.interface_towards(addresses)):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+
+        pinned = settings.placement and placement.can_pin()
+        scheduling = placement.pin(shares[self.rank], not self.on_gpu) if pinned else "normal"
+        # torchrun gives a lone rank every core and two ranks one each, which skews a curve.
+        torch.set_num_threads(settings.threads)
+        rank = Rank(
+            rank=self.rank,
+            host=self.host,
+            device=str(self.device),
+            device_name=own.device.name,
+            gpu_uuid=own.gpu_uuid,
+            cores=sorted(cores.allowed_cores()),
+            threads=torch.get_num_threads(),
+            pinned=pinned,
+            scheduling=scheduling,
+        )
+        self.ranks = [Rank(**each) for each in self.control.agree(rank.model_dump())]
+
+    def start(self, settings: Settings, out: Path) -> float:
+        """Start the process group, and return the seconds that it took."""
+        if self.on_gpu:
+            self.nccl_log = out.resolve() / "nccl" / f"rank{self.rank}.log"
+            self.nccl_log.parent.mkdir(parents=True, exist_ok=True)
+            os.environ.update(fabrics.logging_variables(self.nccl_log))
+            os.environ.update(fabrics.steering(settings.fabric, self.topology, self.nodes))
+        began = time.perf_counter()
+        dist.init_process_group(
+            self.backend,
+            store=dist.PrefixStore("group", self._store),
+            rank=self.rank,
+            world_size=self.size,
+            timeout=self._timeout,
+            device_id=self.device if self.on_gpu else None,
+        )
+        self.barrier()
+        return time.perf_counter() - began
+
+    def barrier(self) -> None:
+        """Returns when every rank's device is idle. It blocks the host: keep it out of timings."""
+        dist.barrier(device_ids=[self.device.index] if self.on_gpu else None)
+        if self.on_gpu:
+            torch.cuda.synchronize()
+
+    def refuse_on_first(self, reason: Callable[[], str | None]) -> None:
+        """Raise on every rank if `reason`, asked on rank 0, gives one."""
+        if message := self.control.agree(None, lambda _: reason()):
+            raise UsageError(message)
+
+    def close(self) -> None:
+        self.control.agree(None)  # no rank leaves before rank 0 has said and saved everything
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        self.control.gather(None)  # rank 0 may hold the store, so it leaves last
+
+    def _arrival(self) -> roster.Arrival:
+        uuid = devices.gpu_uuid(self.device)
+        near = [core for gpu in self.topology.gpus if gpu.uuid == uuid for core in gpu.cores or []]
+        alone = self.size == 1 or os.environ.get("LOCAL_WORLD_SIZE") == str(self.size)
+        towards = network.LOOPBACK if alone else meeting_point(os.environ, self.launch)[0]
+        return roster.Arrival(
+            seat=placement.Seat(
+                machine=cores.machine_id(),
+                host=self.host,
+                allowed=cores.allowed_cores(),
+                quota=cores.cpu_quota(),
+                near_gpu=near if self.on_gpu else None,
+            ),
+            address=network.source_address(towards),
+            device=devices.describe(self.device),
+            gpu_uuid=uuid,
+            nccl_host=os.environ.get("NCCL_HOSTID", self.host),
+            cuda_problem=self.cuda_problem,
+            has_gpus=bool(self.topology.gpus) or devices.gpus_granted(),
+        )
