@@ -1,0 +1,41 @@
+"""The record that a run starts from, before it has measured anything."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from scaling.analysis.workload import collective_workload, train_workload
+from scaling.config.assignment import Assignment
+from scaling.config.limits import Device, precision_on
+from scaling.config.settings import Settings
+from scaling.hardware import catalogue
+from scaling.records.runs import Collective, Run, Train
+
+
+def emulated_gpu(key: str) -> Device:
+    spec = catalogue.gpu(key)
+    tf32, bf16 = (spec.peak_flops_per_s(each) is not None for each in ("tf32", "bf16"))
+    return Device(kind="cuda", name=f"emulated {spec.name}", tf32=tf32, bf16=bf16)
+
+
+def blank_record(
+    program: str, settings: Settings, assignment: Assignment, devices: Sequence[Device], ranks: int
+) -> Run:
+    if settings.emulate.gpu:
+        devices = [emulated_gpu(settings.emulate.gpu)]
+    names = [device.name for device in devices]
+    common: dict[str, Any] = dict(assignment) | {
+        "origin": "emulated" if assignment.emulation else "measured",
+        "status": "partial",
+        "world_size": ranks,
+        "fabric": assignment.emulation.fabric if assignment.emulation else None,
+        "config": settings.model_dump(mode="json"),
+    }
+    if program == "train":
+        precision = precision_on(devices[0], settings)
+        return Train(
+            workload=train_workload(settings, precision, names),
+            precision=precision,
+            scaling="strong" if settings.train.global_batch_size else "weak",
+            **common,
+        )
+    return Collective(workload=collective_workload(settings, names), op=settings.op, **common)

@@ -1,0 +1,94 @@
+"""Scaling efficiency: throughput for each rank, against that of the smallest run."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from statistics import fmean
+
+from scaling.analysis.grouping import grouped
+from scaling.records.base import Record
+from scaling.records.intervals import ratio_interval
+from scaling.records.runs import NO_FABRIC, Emulation, Train
+
+
+@dataclass(frozen=True)
+class Scale:
+    """One rank count on a curve, over its repeats."""
+
+    ranks: int
+    nodes: int | None
+    repeats: int
+    samples_per_s: float
+    speedup: float
+    efficiency: float
+    interval: tuple[float, float] | None
+    oversubscribed: bool
+
+
+@dataclass(frozen=True)
+class Curve:
+    workload: str
+    variant: str
+    scaling: str
+    origin: str
+    fabric: str | None
+    emulation: Emulation | None
+    scales: list[Scale]  # the first is the baseline
+
+    @property
+    def baseline_ranks(self) -> int:
+        return self.scales[0].ranks
+
+
+def efficiency_curves(records: Iterable[Record]) -> list[Curve]:
+    """A curve for each workload, origin and fabric, from the runs that ended well."""
+    runs = [
+        each
+        for each in records
+        if isinstance(each, Train) and each.status == "ok" and each.samples_per_s
+    ]
+    runs.sort(key=lambda run: (run.origin != "measured", run.workload, run.varied()))
+    curves = []
+    for family in grouped(runs, lambda run: (run.workload, run.varied(), run.origin, run.scaling)):
+        on_fabrics = [run for run in family if run.fabric != NO_FABRIC] or family
+        found = [_curve(own, family) for own in grouped(on_fabrics, lambda run: run.fabric)]
+        curves += sorted(found, key=lambda curve: -curve.scales[-1].efficiency)
+    return curves
+
+
+def _curve(own: list[Train], family: list[Train]) -> Curve:
+    """The baseline may lie on another fabric: one GPU uses none, and one node no network."""
+    fewest = min(run.world_size for run in family)
+    smallest = [run for run in family if run.world_size == fewest]
+    candidates = [run for run in smallest if run.fabric == own[0].fabric] or smallest
+    baseline = max(
+        grouped(candidates, lambda run: (run.fabric, run.nodes)),
+        key=lambda runs: fmean(_rates(runs)),
+    )
+    ordered = sorted(own, key=lambda run: (run.world_size, run.nodes or 0))
+    groups = grouped(ordered, lambda run: (run.world_size, run.nodes))
+    others = [runs for runs in groups if runs[0] not in baseline]
+    last = ordered[-1]
+    scales = [_scale(runs, baseline) for runs in [baseline, *others]]
+    return Curve(
+        last.workload, last.varied(), last.scaling, last.origin, last.fabric, last.emulation, scales
+    )
+
+
+def _scale(runs: list[Train], baseline: list[Train]) -> Scale:
+    growth = runs[0].world_size / baseline[0].world_size
+    speedup = fmean(_rates(runs)) / fmean(_rates(baseline))
+    bounds = None if runs is baseline else ratio_interval(_rates(runs), _rates(baseline))
+    return Scale(
+        ranks=runs[0].world_size,
+        nodes=runs[0].nodes,
+        repeats=len(runs),
+        samples_per_s=fmean(_rates(runs)),
+        speedup=speedup,
+        efficiency=speedup / growth,
+        interval=(bounds[0] / growth, bounds[1] / growth) if bounds else None,
+        oversubscribed=any(run.oversubscribed for run in runs),
+    )
+
+
+def _rates(runs: list[Train]) -> list[float]:
+    return [run.samples_per_s for run in runs if run.samples_per_s]

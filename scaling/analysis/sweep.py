@@ -1,0 +1,72 @@
+"""Size sweeps: repeats joined into curves, and the three numbers that sum one up."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import fmean, median
+
+from scaling.analysis.grouping import grouped
+from scaling.records.base import Record
+from scaling.records.runs import Collective, Point
+
+_SMALL_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class Summary:
+    """There is no mean over sizes: it would mix latency with bandwidth."""
+
+    latency_s: float | None = None
+    peak_busbw_bytes_per_s: float | None = None
+    peak_size_bytes: int | None = None
+    half_size_bytes: int | None = None
+
+
+def summarise(points: Sequence[Point]) -> Summary:
+    small = [each.time_s for each in points if each.time_s and 0 < each.size_bytes <= _SMALL_BYTES]
+    latency = median(small) if small else None
+    curve = sorted(
+        (each.size_bytes, each.busbw_bytes_per_s) for each in points if each.busbw_bytes_per_s
+    )
+    if not curve:
+        return Summary(latency)
+    size, peak = max(curve, key=lambda each: each[1])
+    half = next(size for size, busbw in curve if busbw >= peak / 2)
+    # A sweep that begins above half of its peak does not show where that is reached.
+    return Summary(latency, peak, size, half if half > curve[0][0] else None)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    run: Collective  # the first of the repeats
+    repeats: int
+    points: list[Point]  # means over the repeats
+
+
+def sweeps(records: Iterable[Record]) -> list[Sweep]:
+    """From every point that verified, in runs that ended well or were cut short."""
+    runs = [each for each in records if isinstance(each, Collective) and each.status != "failed"]
+    runs.sort(key=lambda run: (run.origin != "measured", run.workload, run.world_size))
+    found = []
+    for repeats in grouped(runs, _setting):
+        points = [each for run in repeats for each in run.points if each.time_s and not each.wrong]
+        points.sort(key=lambda point: point.size_bytes)
+        means = [_mean(same) for same in grouped(points, lambda point: point.size_bytes)]
+        found += [Sweep(repeats[0], len(repeats), means)] if means else []
+    return found
+
+
+def _setting(run: Collective) -> tuple[object, ...]:
+    return run.workload, run.varied(), run.origin, run.fabric, run.world_size, run.nodes
+
+
+def _mean(points: list[Point]) -> Point:
+    """Times are averaged, and the bandwidths follow from the mean time."""
+    first, time_s = points[0], fmean(point.time_s or 0 for point in points)
+    scale = (first.time_s or 0) / time_s
+    return first.model_copy(
+        update={
+            "time_s": time_s,
+            "algbw_bytes_per_s": first.algbw_bytes_per_s and first.algbw_bytes_per_s * scale,
+            "busbw_bytes_per_s": first.busbw_bytes_per_s and first.busbw_bytes_per_s * scale,
+        }
+    )

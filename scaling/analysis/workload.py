@@ -1,0 +1,34 @@
+"""A run's workload: all that must match for two runs to share a curve, as one line of text."""
+
+from collections.abc import Iterable
+
+from scaling.config.compose import changed
+from scaling.config.settings import Settings
+
+# Settings that change the speed, and are named only when they are not the default.
+_LINKS = ("emulate.rate", "emulate.node_rate", "emulate.network", "emulate.nics")
+_EVERY_RUN = ("threads", "placement", *_LINKS)
+_TRAINING = ("model.", "train.bucket_mb", "emulate.mfu")
+
+
+def collective_workload(settings: Settings, devices: Iterable[str | None]) -> str:
+    return _line(f"{settings.op} {settings.dtype}", settings, devices, _EVERY_RUN)
+
+
+def train_workload(settings: Settings, precision: str, devices: Iterable[str | None]) -> str:
+    train = settings.train
+    batch = (
+        f"global batch {train.global_batch_size}"
+        if train.global_batch_size
+        else f"batch {train.batch_size} a rank"
+    )
+    what = f"{settings.model.name} {precision} {settings.strategy}, {batch}"
+    return _line(what, settings, devices, _EVERY_RUN + _TRAINING)
+
+
+def _line(
+    what: str, settings: Settings, devices: Iterable[str | None], keys: tuple[str, ...]
+) -> str:
+    where = " + ".join(sorted({name or "an unknown device" for name in devices}))
+    unusual = [f"{key}={value}" for key, value in changed(settings).items() if key.startswith(keys)]
+    return ", ".join([what, *unusual, f"on {where}"])

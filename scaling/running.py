@@ -1,0 +1,143 @@
+"""One rank's way through a run. Rank 0 saves and prints after every point."""
+
+import traceback
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from scaling.analysis.blank import blank_record
+from scaling.bench import collectives, training
+from scaling.bench.filling import check_links
+from scaling.config.assignment import Assignment
+from scaling.config.compose import load_settings
+from scaling.config.settings import Settings
+from scaling.errors import RunError, UsageError
+from scaling.hardware import fabrics
+from scaling.messages import say
+from scaling.records import storage
+from scaling.records.machine import Topology
+from scaling.records.runs import Run
+from scaling.report import wandb
+from scaling.report.terminal import RunPrinter
+from scaling.runtime.environment import environment
+from scaling.runtime.evidence import fabric_used
+from scaling.runtime.launch import Launch
+from scaling.runtime.world import World
+
+# A benchmark fills in the record, and yields whenever there is more to save.
+BENCHMARKS: dict[str, Callable[[World, Settings, Any], Iterator[None]]] = {
+    "allreduce": collectives.measure,
+    "train": training.measure,
+}
+
+
+def run(program: str, overrides: list[str], launch: Launch) -> int:
+    """Returns the exit status."""
+    asked = load_settings(overrides)
+    try:
+        world = World(launch, asked.timeout)
+        try:
+            world.meet(asked)
+            if asked.device == "auto" and world.rank == 0:
+                say(f"device=auto chose {world.device.type}: {world.cuda_problem or 'it is there'}")
+            return _run_on(world, program, overrides)
+        except UsageError as error:  # raised on every rank alike
+            if world.rank == 0:
+                say(f"error: {error}")
+            world.close()
+            return 2
+    except RunError as error:
+        say(f"error: {error}")
+        return 1
+
+
+def _run_on(world: World, program: str, overrides: list[str]) -> int:
+    settings = load_settings([*overrides, f"device={world.device.type}"])
+    record = _new_record(world, program, settings)
+    record.command = ["python", "-m", f"scaling.{program}", *overrides]
+    if settings.fabric != "auto" and not world.on_gpu and not record.emulation:
+        raise UsageError(
+            f"fabric={settings.fabric} steers NCCL, and this run is on the CPU: leave it out, or "
+            "emulate it with `scaling study experiment=fabrics emulate.gpu=h100`"
+        )
+    out = Path(settings.out or f"results/{record.id}").expanduser()
+    world.refuse_on_first(lambda: storage.claim(record, out))
+    printer = RunPrinter(record)
+    try:
+        record.init_time_s = world.start(settings, out)
+        if record.emulation and world.size > 1:
+            check_links(world, record.emulation, record)
+        for index, _ in enumerate(BENCHMARKS[program](world, settings, record)):
+            if index == 0:
+                _label(world, settings, record)
+            if world.rank == 0:
+                storage.save(record, out)
+                printer.print_new()
+        _label(world, settings, record)  # later sizes may have opened slower paths
+        record.status = "ok"
+    except UsageError:
+        if world.rank == 0:
+            (out / storage.RESULT).unlink()  # refused before anything was measured
+        raise
+    except Exception as error:
+        record.status, record.error = "failed", storage.blame(out, _cause(error, world))
+    if world.rank == 0:
+        storage.save(record, out)
+        printer.print_rest()
+        say(f"Saved {out / storage.RESULT}")
+    if record.status == "ok":
+        world.close()
+    if world.rank == 0:
+        wandb.try_upload([record], settings.wandb, out, [])
+    return 0 if record.status == "ok" else 1
+
+
+def _new_record(world: World, program: str, settings: Settings) -> Run:
+    record = blank_record(program, settings, Assignment.received(), world.devices, world.size)
+    record.id = record.id or world.control.agree(None, lambda _: storage.new_name(program))
+    record.started = datetime.now(UTC)
+    record.nodes, record.ranks, record.backend = world.nodes, world.ranks, world.backend
+    record.oversubscribed, record.warnings = world.oversubscribed, list(world.warnings)
+    record.environment = environment()
+    first_here = next(rank.rank for rank in world.ranks if rank.host == world.host) == world.rank
+    nodes = world.control.gather(world.topology.model_dump(mode="json") if first_here else None)
+    record.topology = [Topology(**each) for each in nodes if each]
+    if world.rank == 0:
+        for warning in world.warnings:
+            say(f"warning: {warning}")
+    return record
+
+
+def _label(world: World, settings: Settings, record: Run) -> None:
+    if record.emulation:
+        return  # its links were built to be what it is labelled
+    record.fabric, record.fabric_evidence = fabric_used(world)
+    if world.rank or world.size == 1 or settings.fabric == "auto":
+        return
+    if message := fabrics.contradiction(settings.fabric, record.fabric):
+        raise RunError("\n  ".join([message, *record.fabric_evidence]))
+    unproven = f"NCCL's log does not show that fabric={settings.fabric} was used"
+    if record.fabric is None and unproven not in record.warnings:
+        record.warnings.append(unproven)
+
+
+def _cause(error: Exception, world: World) -> str:
+    """Also shows the error, on ranks other than 0, whose account a launcher may cut short."""
+    cause = str(error)
+    if not isinstance(error, RunError):
+        what = "ran out of memory" if _out_of_memory(error) else f"failed: {type(error).__name__}"
+        cause = f"rank {world.rank} on {world.host} {what}: {cause.strip().partition(chr(10))[0]}"
+        if not isinstance(error, RuntimeError | OSError | MemoryError):  # a bug, not a fault
+            traceback.print_exception(error)
+    if world.rank:
+        say(f"error: {cause}")
+    return cause
+
+
+def _out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        "can't allocate memory" in str(error)
+    )
