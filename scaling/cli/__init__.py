@@ -9,7 +9,7 @@ from scaling import __version__
 from scaling.errors import UsageError
 from scaling.messages import say
 
-COMMANDS = ["study", "show", "report", "topo"]
+COMMANDS = ["study", "show", "report", "topo", "upload"]
 
 
 class _Commands(click.Group):

@@ -1,0 +1,36 @@
+"""scaling report"""
+
+import json
+from pathlib import Path
+
+import click
+
+from scaling.analysis.efficiency import efficiency_curves
+from scaling.cli.options import json_option, paths_argument
+from scaling.messages import say
+from scaling.readers import paths
+from scaling.report import spreadsheet, tables
+from scaling.report.writer import write_report
+
+
+@click.command()
+@paths_argument
+@click.option(
+    "-o",
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="report",
+    show_default=True,
+    help="The folder to write to.",
+)
+@json_option
+def command(given: tuple[str, ...], out: Path, as_json: bool) -> None:
+    """Write report.html, the figures and efficiency.csv."""
+    records = paths.read(given)
+    write_report(records, out)
+    if as_json:
+        rows = spreadsheet.efficiency_rows(efficiency_curves(records))
+        print(json.dumps({"report": str(out / "report.html"), "efficiency": rows}, indent=1))
+    else:
+        tables.print_summary(records)
+    say(f"Report: {out / 'report.html'}")

@@ -1,0 +1,130 @@
+"""Tables over many runs. The terminal and the page show the same cells."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from scaling.analysis.efficiency import Curve, efficiency_curves
+from scaling.analysis.grouping import grouped
+from scaling.analysis.sweep import Sweep, summarise, sweeps
+from scaling.messages import counted
+from scaling.records.base import Record
+from scaling.records.machine import Topology
+from scaling.records.runs import Run
+from scaling.records.units import format_bandwidth, format_size, format_time
+from scaling.report.console import UNKNOWN, cell, plain, print_table
+from scaling.report.terminal import RunPrinter
+from scaling.report.topology import print_topology
+
+CROWDED = "more ranks than cores"
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    headers: list[str]
+    rows: list[list[str]]
+    notes: list[str] = field(default_factory=list)
+    left: int = 2  # columns of text, before those of numbers
+
+
+def titled(workload: str, variant: str) -> str:
+    return f"{workload} ({variant})" if variant else workload
+
+
+def efficiency_tables(curves: Sequence[Curve]) -> list[Table]:
+    headers = ["fabric", "origin", "ranks", "nodes", "launches", "samples/s", "speed-up"]
+    tables = []
+    for family in grouped(curves, lambda curve: (curve.workload, curve.variant, curve.origin)):
+        first = family[0]
+        rows = [
+            [
+                curve.fabric or "unknown",
+                curve.origin,
+                f"{'*' * scale.oversubscribed}{scale.ranks}",
+                cell(scale.nodes),
+                str(scale.repeats),
+                f"{scale.samples_per_s:,.1f}",
+                f"{scale.speedup:.2f}",
+                f"{scale.efficiency:.2f}",
+                "{:.2f} to {:.2f}".format(*scale.interval) if scale.interval else UNKNOWN,
+            ]
+            for curve in family
+            for scale in curve.scales
+        ]
+        baseline = counted(first.baseline_ranks, "rank")
+        notes = [f"{first.scaling.capitalize()} scaling, against a baseline of {baseline}."]
+        if any(scale.oversubscribed for curve in family for scale in curve.scales):
+            paced = first.emulation and first.emulation.gpu
+            notes.append(f"* {CROWDED}" + ("; paced ranks mostly wait." if paced else "."))
+        notes += [
+            f"{curve.fabric} stands for {curve.emulation.stands_for}."
+            for curve in family
+            if curve.emulation and curve.emulation.stands_for
+        ]
+        title = titled(first.workload, first.variant)
+        tables.append(Table(title, [*headers, "efficiency", "95% interval"], rows, notes))
+    return tables
+
+
+def bandwidth_tables(found: Sequence[Sweep]) -> list[Table]:
+    headers = ["fabric", "origin", "ranks", "nodes", "launches", "latency", "peak busbw"]
+    tables = []
+    for family in grouped(found, lambda sweep: (sweep.run.workload, sweep.run.varied())):
+        first = family[0].run
+        notes = [f"* {CROWDED}."] * any(sweep.run.oversubscribed for sweep in family)
+        if first.emulation and first.emulation.stretch:
+            notes.append(f"Time is stretched {first.emulation.stretch:,.0f}-fold.")
+        rows = [_bandwidth_row(sweep) for sweep in family]
+        title = titled(first.workload, first.varied())
+        tables.append(Table(title, [*headers, "half of peak from"], rows, notes))
+    return tables
+
+
+def _bandwidth_row(sweep: Sweep) -> list[str]:
+    run, summary = sweep.run, summarise(sweep.points)
+    peak, half = summary.peak_busbw_bytes_per_s, summary.half_size_bytes
+    return [
+        run.fabric or "unknown",
+        run.origin,
+        f"{'*' * bool(run.oversubscribed)}{run.world_size}",
+        cell(run.nodes),
+        str(sweep.repeats),
+        format_time(summary.latency_s) if summary.latency_s else UNKNOWN,
+        format_bandwidth(peak) if peak else UNKNOWN,
+        format_size(half) if half else UNKNOWN,
+    ]
+
+
+def trouble_tables(records: Sequence[Record]) -> list[Table]:
+    rows = [
+        [run.id or run.workload, run.status, run.error or "it has not ended, or was killed"]
+        for run in records
+        if isinstance(run, Run) and run.status != "ok"
+    ]
+    return [Table("Runs that did not end well", ["run", "status", "cause"], rows, left=3)] * bool(
+        rows
+    )
+
+
+def print_summary(records: Sequence[Record]) -> None:
+    tables = bandwidth_tables(sweeps(records)) + efficiency_tables(efficiency_curves(records))
+    for table in tables + trouble_tables(records):
+        print(f"\n{plain(table.title)}")
+        print_table(table.headers, table.rows, table.left)
+        for note in table.notes:
+            print(plain(note))
+
+
+def print_records(records: Sequence[Record]) -> None:
+    """Each record in full and then, if there are several runs, what they say together."""
+    for index, record in enumerate(records):
+        if index:
+            print()
+        if isinstance(record, Run):
+            RunPrinter(record).print_rest()
+        elif isinstance(record, Topology):
+            print_topology(record)
+        else:
+            print(plain(f"# {record.kind}, {record.origin}: --json shows its fields"))
+    if sum(isinstance(record, Run) for record in records) > 1:
+        print_summary(records)

@@ -1,0 +1,51 @@
+"""Writes a report's files."""
+
+import base64
+from collections.abc import Sequence
+from pathlib import Path
+
+import matplotlib
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from scaling import __version__
+from scaling.analysis.efficiency import efficiency_curves
+from scaling.analysis.sweep import sweeps
+from scaling.files import replace_text
+from scaling.records.base import Record
+from scaling.records.runs import Run
+from scaling.report import figures, spreadsheet, style, tables
+
+
+def write_report(records: Sequence[Record], out: Path, skipped: Sequence[str] = ()) -> list[Path]:
+    """Returns the figures that have something in them."""
+    out.mkdir(parents=True, exist_ok=True)
+    curves, found = efficiency_curves(records), sweeps(records)
+    replace_text(out / "efficiency.csv", spreadsheet.efficiency_csv(curves))
+    drawn = {}
+    with matplotlib.rc_context(style.RC):
+        for name, figure in {
+            "efficiency": figures.efficiency(curves),
+            "throughput": figures.throughput(curves),
+            "bandwidth": figures.bandwidth(found),
+        }.items():
+            figure.savefig(out / f"{name}.png")
+            if figure.axes:
+                drawn[name] = out / f"{name}.png"
+
+    runs = [record for record in records if isinstance(record, Run)]
+    pages = Environment(
+        loader=PackageLoader("scaling.report", "."), autoescape=True, undefined=StrictUndefined
+    )
+    page = pages.get_template("page.html").render(
+        version=__version__,
+        runs=runs,
+        curves=curves,
+        images={name: base64.b64encode(path.read_bytes()).decode() for name, path in drawn.items()},
+        efficiency=tables.efficiency_tables(curves),
+        bandwidth=tables.bandwidth_tables(found),
+        trouble=tables.trouble_tables(records),
+        warnings=list(dict.fromkeys(warning for run in runs for warning in run.warnings)),
+        skipped=skipped,
+    )
+    replace_text(out / "report.html", page)
+    return list(drawn.values())
