@@ -25,6 +25,7 @@ RC: Any = {
     "font.size": 10,
     "axes.titlesize": 10,
     "axes.grid": True,
+    "axes.axisbelow": True,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "grid.color": "#e6e6e6",
