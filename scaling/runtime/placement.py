@@ -1,7 +1,7 @@
 """Which cores each rank runs on."""
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -21,12 +21,14 @@ class Seat(BaseModel):
 
 def share_cores(seats: Sequence[Seat]) -> list[list[int]]:
     """Each rank's cores. Ranks that have the same cores to choose from split them evenly."""
+    near = [tuple(core for core in seat.allowed if core in (seat.near_gpu or ())) for seat in seats]
+    takers = Counter((seat.machine, cores) for seat, cores in zip(seats, near, strict=True))
+    # A scheduler may grant next to none of the cores beside some GPU: then sides are ignored.
+    lopsided = {machine for (machine, cores), count in takers.items() if len(cores) < 2 * count}
     pools: dict[tuple[str, tuple[int, ...]], list[int]] = defaultdict(list)
     for rank, seat in enumerate(seats):
-        near = [core for core in seat.allowed if core in (seat.near_gpu or ())]
-        # A scheduler may grant next to none of the cores beside a GPU.
-        crowded = len(near) < 2 * sum(_same_side(seat, other) for other in seats) if near else True
-        pools[seat.machine, tuple(seat.allowed if crowded else near)].append(rank)
+        cores = tuple(seat.allowed) if seat.machine in lopsided else near[rank]
+        pools[seat.machine, cores].append(rank)
 
     shares: list[list[int]] = [[] for _ in seats]
     for (_, cores), ranks in pools.items():
@@ -39,10 +41,6 @@ def share_cores(seats: Sequence[Seat]) -> list[list[int]]:
             else:
                 shares[rank] = [cores[place % len(cores)]]
     return shares
-
-
-def _same_side(one: Seat, other: Seat) -> bool:
-    return one.machine == other.machine and one.near_gpu == other.near_gpu
 
 
 def oversubscribed(seats: Sequence[Seat], threads: int) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from scaling.config.assignment import Assignment
 from scaling.config.compose import load_settings
-from scaling.config.limits import batch_per_rank, precision_on
+from scaling.config.limits import Device, batch_per_rank, precision_on
 from scaling.config.overrides import key_of, parsed, written
 from scaling.config.settings import Settings
 from scaling.errors import UsageError
@@ -118,7 +118,7 @@ def _runs(plan: Plan, part: Part, fixed: list[str], variant: Sequence[str]) -> I
         kind = "gpu" if settings.emulate.gpu else "links"
         overrides = as_overrides(read_yaml(shipped(f"conf/emulation/{kind}.yaml"))) + overrides
     launcher = launcher_for(settings)
-    launcher.device(settings)  # a device that is not there stops the study, and skips nothing
+    device = launcher.device(settings)  # one that is not there stops the study, and skips nothing
     counts = settings.study.ranks or launcher.default_ranks(settings)
     if not settings.study.ranks and part.program != "train":
         counts = [ranks for ranks in counts if ranks > 1] or counts  # one rank uses no link
@@ -127,28 +127,33 @@ def _runs(plan: Plan, part: Part, fixed: list[str], variant: Sequence[str]) -> I
     values = {key_of(each): str(parsed(each).value()) for each in variant}
     values.pop("fabric", None)  # a curve is labelled by the fabric that was used
 
+    found = []
     for fabric, ranks in itertools.product(fabrics, counts):
         # One real GPU uses no fabric, so its runs are the baseline of them all.
         steered = "auto" if ranks == 1 and not settings.emulate.on else fabric
         try:
-            run = _run(part.program, [*overrides, f"fabric={steered}"], ranks)
+            found.append(_run(part.program, [*overrides, f"fabric={steered}"], ranks, device))
         except UsageError as reason:
             what = [fabric] * (fabric != "auto") + [f"{key}={values[key]}" for key in values]
             plan.skipped.setdefault(str(reason), {}).setdefault(" ".join(what), set()).add(ranks)
-            continue
+    if "auto" not in fabrics and max(counts) > 1 and all(run.layout.ranks == 1 for run in found):
+        return  # no fabric is left for a baseline to serve
+    for run in found:
         for repeat in range(settings.study.repeats):
             place = {"id": f"{run.id}-{repeat}", "study": plan.name, "repeat": repeat}
             assignment = run.assignment.model_copy(update=place | {"variant": values or None})
             yield replace(run, id=f"{run.id}-{repeat}", assignment=assignment)
 
 
-def _run(program: str, overrides: list[str], ranks: int) -> PlannedRun:
+def _run(program: str, overrides: list[str], ranks: int, device: Device) -> PlannedRun:
     """A run with no repeat yet. Its id is the same whenever its settings are."""
     settings = load_settings(overrides)
+    if not settings.emulate.on:  # the defaults that the run will take for itself
+        settings = load_settings([*overrides, f"device={device.kind}"])
     launcher = launcher_for(settings)
     layout = launcher.layout(settings, ranks)
     if program == "train":
-        precision_on(launcher.device(settings), settings)
+        precision_on(device, settings)
         batch_per_rank(settings, ranks)
     latest = {key_of(each): each for each in overrides if each != "fabric=auto"}
     if settings.fabric == "auto":

@@ -1,0 +1,27 @@
+import pytest
+import torch
+
+from scaling.bench import patterns
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.int8, torch.float32])
+@pytest.mark.parametrize("ranks", [2, 25, 65, 300, 1024])
+def test_the_sum_is_exact_when_added_up_in_the_dtype_itself(dtype, ranks):
+    data = patterns.Patterns(dtype, ranks, CPU)
+    total = torch.zeros(patterns.PERIOD, dtype=dtype)
+    for rank in reversed(range(ranks)):
+        assert data.sent(rank).any()  # or a lost rank would go unseen
+        total += data.sent(rank)
+    assert torch.equal(total, data.reduced())
+
+
+@pytest.mark.parametrize("length", [1, patterns.PERIOD, 3 * patterns.PERIOD + 7])
+def test_a_wrong_last_element_is_counted(length):
+    period = patterns.Patterns(torch.float32, 2, CPU).sent(0)
+    buffer = torch.empty(length)
+    patterns.fill(buffer, period)
+    assert patterns.count_wrong(buffer, period) == 0
+    buffer[-1] = float("nan")
+    assert patterns.count_wrong(buffer, period) == 1

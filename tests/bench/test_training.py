@@ -1,0 +1,75 @@
+from statistics import fmean
+
+import pytest
+import torch
+
+from scaling.bench.trainer import Trainer
+from tests.ranks import launch
+
+SHORT = ["train.steps=4", "train.warmup_steps=1"]
+
+
+def test_two_ranks_follow_one_rank_and_learn(tmp_path):
+    one = launch(tmp_path / "1", 1, "train", "train.steps=20", "train.warmup_steps=0").ok
+    two = launch(tmp_path / "2", 2, "train", "train.steps=20", "train.batch_size=4").ok
+    assert len(one["losses"]) == 20
+    assert two["losses"] == pytest.approx(one["losses"], rel=1e-4)
+    assert two["losses"][-1] < 0.9 * two["losses"][0]
+    assert two["parameters_agree"]
+    assert two["step_time_s"] == pytest.approx(max(map(fmean, two["samples_s"])))
+    assert two["samples_per_s"] == pytest.approx(8 / two["step_time_s"])
+    assert two["mfu"] is None  # a CPU has no known peak
+    assert one["workload"] != two["workload"]
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_mixed_precision_is_close_to_fp32_and_not_the_same(tmp_path, precision):
+    small = [*SHORT, "model=gpt-micro", "train.batch_size=2"]
+    exact = launch(tmp_path / "a", 2, "train", *small).ok
+    mixed = launch(tmp_path / "b", 2, "train", *small, f"precision={precision}").ok
+    assert mixed["losses"] == pytest.approx(exact["losses"], rel=0.02)
+    assert mixed["losses"] != exact["losses"]
+    assert (mixed["precision"], mixed["skipped_steps"]) == (precision, 0)
+
+
+def start_with_too_large_a_scale(rank):
+    real = torch.amp.GradScaler
+    torch.amp.GradScaler = lambda *given, **named: real(*given, init_scale=2.0**40, **named)
+
+
+def test_steps_that_the_scaler_skips_are_counted(tmp_path):
+    small = [*SHORT, "model=gpt-micro", "train.batch_size=1", "precision=fp16"]
+    result = launch(tmp_path, 1, "train", *small, plant=start_with_too_large_a_scale).ok
+    assert result["skipped_steps"] == 4
+    assert "made no update" in result["warnings"][0]
+
+
+def drift_on_rank_2(rank):
+    real = Trainer.step
+
+    def step(self, batch):
+        if rank == 2:
+            next(self.model.parameters()).data[0, 0] += 1e-6
+        return real(self, batch)
+
+    Trainer.step = step
+
+
+def test_a_rank_whose_parameters_drift_is_named(tmp_path):
+    result = launch(tmp_path, 3, "train", *SHORT, plant=drift_on_rank_2).result
+    assert (result["status"], result["parameters_agree"]) == ("failed", False)
+    assert "rank 2" in result["error"]
+
+
+def test_a_loss_that_is_not_finite_fails_the_run(tmp_path):
+    result = launch(tmp_path, 1, "train", *SHORT, "train.learning_rate=1e30").result
+    assert result["status"] == "failed"
+    assert "not finite" in result["error"]
+
+
+def test_strong_scaling_splits_the_global_batch_or_refuses(tmp_path):
+    result = launch(tmp_path / "a", 2, "train", *SHORT, "train.global_batch_size=6").ok
+    assert (result["scaling"], result["batch_size"]) == ("strong", 3)
+    refused = launch(tmp_path / "b", 2, "train", "train.global_batch_size=7")
+    assert "multiple of 2" in refused.refusal
+    assert not (refused.out / "result.json").exists()

@@ -1,0 +1,49 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from scaling.config.compose import changed, load_settings
+from scaling.config.overrides import parsed, written
+from scaling.errors import UsageError
+
+
+def test_defaults_follow_the_device_and_overrides_beat_them():
+    cpu, cuda = load_settings([]), load_settings(["device=cuda"])
+    assert (cpu.model.name, cpu.sizes.max) == ("gpt-tiny", 2**24)
+    assert (cuda.model.name, cuda.sizes.max) == ("gpt-small", 2**33)
+    chosen = load_settings(["model=gpt-tiny", "sizes.max=1e6", "model.layers=3", "device=cuda"])
+    assert changed(chosen) == {"sizes.max": 10**6, "model.layers": 3}
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.step=3", "did you mean train.steps"),
+        ("batch_size=3", "did you mean train.batch_size"),
+        ("+zzzz=1", "--help lists"),
+        ("--steps", "write key=value"),
+        ("model=gpt-huge", "one of .*gpt-small"),
+        ("precision=fp8x", "'bf16'"),
+        ("precision=fp32,bf16", "scaling study"),
+        ("study.ranks=4", r"study.ranks=\[4\]"),
+        ("train.steps=0", "greater than 0"),
+        ("model.heads=3", "do not divide"),
+        ("emulate.rate=400", "400mbit"),
+        ("seed=(", "in quotes"),
+        ("out=${nowhere}", "nowhere"),
+    ],
+)
+def test_a_bad_override_is_named_in_one_line(override, message):
+    with pytest.raises(UsageError, match=message) as raised:
+        load_settings([override])
+    assert "\n" not in str(raised.value)
+
+
+@pytest.mark.parametrize("path", ["007", "1.10", "a b", "it's", "résultats/$(x),y=1", "true"])
+def test_a_path_is_taken_as_typed(path):
+    assert load_settings([f"out={path}"]).out == path
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0")))
+def test_written_text_is_read_back(text):
+    assert parsed(written("wandb.project", text)).value() == text

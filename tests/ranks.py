@@ -1,0 +1,113 @@
+"""Starting real ranks, and the real command, from tests."""
+
+import json
+import multiprocessing
+import os
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from scaling import entry
+from scaling.study.launchers import namespaces
+
+# Ranks are forked from a server that has imported torch once, which saves seconds on each launch.
+FORK = multiprocessing.get_context("forkserver")
+FORK.set_forkserver_preload(["scaling.running", "torch._dynamo", "scipy.special"])
+
+QUICK = ["sampling.seconds=0.02", "sampling.min_samples=2", "sampling.calls=3"]
+
+needs_namespaces = pytest.mark.skipif(
+    subprocess.run([sys.executable, "-I", namespaces.__file__], capture_output=True).returncode,
+    reason="no unprivileged network namespaces",
+)
+
+
+@dataclass
+class Outcome:
+    statuses: list[int]
+    stdout: str
+    stderr: str
+    out: Path
+
+    @property
+    def result(self):
+        return json.loads((self.out / "result.json").read_text())
+
+    @property
+    def ok(self):
+        assert not any(self.statuses), self.stderr
+        assert self.result["status"] == "ok"
+        return self.result
+
+    @property
+    def refusal(self):
+        """The one message of a run that was refused."""
+        errors = [line for line in self.stderr.splitlines() if line.startswith("error: ")]
+        assert len(errors) == 1, self.stderr
+        assert self.statuses[0] == 2
+        assert "Traceback" not in self.stderr
+        return errors[0]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def launch(folder, ranks, program, *overrides, plant=None, device="cpu", variables=None):
+    """`plant(rank)` runs first in each rank, to put a fault or fake hardware in place."""
+    folder.mkdir(parents=True, exist_ok=True)
+    out = folder / "out"
+    variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())} | (variables or {})
+    arguments = [f"device={device}", "timeout=30", f"out={out}", *overrides]
+    for stream in ("stdout", "stderr"):
+        (folder / stream).write_text("")
+    processes = [
+        FORK.Process(target=_rank, args=(rank, ranks, variables, folder, plant, program, arguments))
+        for rank in range(ranks)
+    ]
+    for process in processes:
+        process.start()
+    deadline = time.monotonic() + 240
+    for process in processes:
+        process.join(max(0, deadline - time.monotonic()))
+        process.kill()
+    stdout, stderr = ((folder / stream).read_text() for stream in ("stdout", "stderr"))
+    return Outcome([process.exitcode for process in processes], stdout, stderr, out)
+
+
+def _rank(rank, ranks, variables, folder, plant, program, arguments):
+    os.environ.update(variables, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
+    for descriptor, stream in enumerate(("stdout", "stderr"), 1):
+        os.dup2(os.open(folder / stream, os.O_WRONLY | os.O_APPEND), descriptor)
+    if plant:
+        plant(rank)
+    entry.main(program, arguments)
+
+
+def python(*arguments, **options):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=400, **options)
+
+
+def scaling(*arguments, **options):
+    return python("-m", "scaling", *arguments, **options)
+
+
+def shown(*paths):
+    done = scaling("show", "--json", *paths)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)["records"]
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)
