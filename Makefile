@@ -2,9 +2,11 @@ PYTHON ?= python3
 # The torch that a new .venv gets. For no GPU: TORCH_INDEX=https://download.pytorch.org/whl/cpu
 TORCH ?= torch==2.13.0
 TORCH_INDEX ?=
+DOCKER ?= docker
+PLATFORM ?= linux/amd64
 BIN := .venv/bin
 
-.PHONY: study test test-gpu lint benchmarks python-version
+.PHONY: study test test-gpu test-cluster lint image benchmarks python-version
 
 study: .venv/installed
 	$(BIN)/scaling study $(ARGS)
@@ -15,11 +17,24 @@ test: .venv/installed-dev
 test-gpu: .venv/installed-dev
 	$(BIN)/pytest -m gpu $(ARGS)
 
+# Starts real Slurm and Kubernetes, as root. .ci/run installs what that takes.
+test-cluster: .venv/installed-dev
+	$(BIN)/pytest -m cluster tests/cluster $(ARGS)
+
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	shellcheck .ci/run launch/*.sh slurm/*.sh tests/cluster/*.sh
+
+image:
+	@test -n '$(IMAGE)' || { echo 'error: name the image, as in' \
+		'make image IMAGE=registry.example.com/you/scaling-testbed:1' >&2; exit 2; }
+	$(DOCKER) build --platform $(PLATFORM) --file launch/Dockerfile --tag '$(IMAGE)' \
+		$(if $(BASE),--build-arg 'BASE=$(BASE)') .
+	$(DOCKER) push '$(IMAGE)'
+	sed -i.old 's|^\( *image:\) .*|\1 $(IMAGE)|' k8s/base/job.yaml && rm k8s/base/job.yaml.old
 
 benchmarks: .venv/installed
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -41,6 +41,23 @@ study:
   fabrics: null
   repeats: 3
 
+slurm:
+  partition: null
+  account: null
+  cpus: null
+  memory: null
+  flags: []
+
+kubernetes:
+  namespace: null
+  image: null
+  pull_secret: null
+  overlay: null
+  gpu_resource: null
+  tolerations: []
+  cpus: null
+  memory: null
+
 emulate:
   rate: null
   node_rate: null

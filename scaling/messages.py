@@ -4,6 +4,7 @@ import sys
 
 
 def say(message: str) -> None:
+    sys.stdout.flush()  # a job's log has both streams, and should have them in order
     print(message, file=sys.stderr, flush=True)
 
 

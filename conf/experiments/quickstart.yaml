@@ -8,9 +8,9 @@ parts:
     sizes: {max: 1G, factor: 4}
     study: {fabrics: [nvlink, pcie, infiniband, ethernet], repeats: 1}
 
-  - when: [few_gpus, emulated_links]
+  - when: [few_gpus, cluster, emulated_links]
     program: train
-  - when: [few_gpus, emulated_links]
+  - when: [few_gpus, cluster, emulated_links]
     program: allreduce
     sizes: {factor: 4}
     study: {repeats: 1}

@@ -11,7 +11,7 @@ from hydra.errors import HydraException
 from scaling.errors import UsageError
 
 # Paths need no quoting of their own, whatever Hydra's grammar makes of their characters.
-_PATHS = ("out", "experiment")
+_PATHS = ("out", "experiment", "kubernetes.overlay")
 
 
 def key_of(override: str) -> str:

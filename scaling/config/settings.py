@@ -78,6 +78,25 @@ class Study(Section):
     repeats: PositiveInt
 
 
+class Slurm(Section):
+    partition: str | None
+    account: str | None
+    cpus: PositiveInt | None
+    memory: str | None
+    flags: list[Annotated[str, Field(pattern="^--")]]
+
+
+class Kubernetes(Section):
+    namespace: str | None
+    image: str | None
+    pull_secret: str | None
+    overlay: str | None
+    gpu_resource: str | None
+    tolerations: list[str]
+    cpus: str | None
+    memory: str | None
+
+
 class Emulate(Section):
     rate: Rate | None
     node_rate: Rate | None
@@ -123,7 +142,9 @@ class Settings(Section):
     train: Training
 
     experiment: str
-    launcher: Literal["local"]
+    launcher: Literal["local", "slurm", "kubernetes"]
     study: Study
+    slurm: Slurm
+    kubernetes: Kubernetes
     emulate: Emulate
     wandb: Wandb

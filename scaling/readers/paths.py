@@ -6,6 +6,7 @@ from pathlib import Path
 
 from scaling.errors import UsageError
 from scaling.messages import say
+from scaling.readers import job_log
 from scaling.records import storage
 from scaling.records.base import Record
 
@@ -22,12 +23,13 @@ def read(paths: Iterable[str | Path]) -> list[Record]:
 
 def _read(given: str | Path) -> list[Record]:
     if given == "-":
-        return storage.from_json(sys.stdin.buffer.read(), "standard input")
+        return _parse(sys.stdin.buffer.read(), "standard input")
     path = Path(given)
     if not path.exists():
         raise UsageError(f"{path} does not exist")
     if not path.is_dir():
-        return storage.load(path)
+        whole = path.name == storage.RESULT
+        return storage.load(path) if whole else _parse(path.read_bytes(), str(path))
     records = []
     for result in sorted(path.rglob(storage.RESULT)):
         try:
@@ -37,3 +39,10 @@ def _read(given: str | Path) -> list[Record]:
     if not records:
         raise UsageError(f"{path} holds no results: a run or a study writes {storage.RESULT}")
     return records
+
+
+def _parse(data: bytes, source: str) -> list[Record]:
+    text = data.decode(errors="replace")
+    if job_log.recognises(text):
+        return job_log.read(text, source)
+    return storage.from_json(data, source)

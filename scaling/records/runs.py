@@ -12,6 +12,7 @@ NO_FABRIC = "none"  # the label of one GPU alone; a fabric that is not known is 
 class Rank(Fields):
     rank: int
     host: str
+    node: str | None = None  # under Kubernetes, where the host is a pod
     device: str
     device_name: str | None = None
     gpu_uuid: str | None = None

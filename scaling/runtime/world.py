@@ -93,6 +93,7 @@ class World:
         rank = Rank(
             rank=self.rank,
             host=self.host,
+            node=os.environ.get("SCALING_NODE_NAME"),
             device=str(self.device),
             device_name=own.device.name,
             gpu_uuid=own.gpu_uuid,

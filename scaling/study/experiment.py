@@ -10,7 +10,7 @@ from scaling.config.overrides import flattened, written
 from scaling.errors import UsageError
 from scaling.files import shipped
 
-Situation = Literal["several_gpus", "few_gpus", "emulated_gpu", "emulated_links"]
+Situation = Literal["several_gpus", "few_gpus", "cluster", "emulated_gpu", "emulated_links"]
 
 
 class Part(BaseModel):

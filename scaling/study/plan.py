@@ -22,7 +22,7 @@ from scaling.study.launchers.base import PlannedRun
 PLAN = "plan.json"
 
 # Settings of the study as a whole. They are no part of a run's identity, and are not passed on.
-_STUDY_ONLY = ("out", "experiment", "launcher", "study", "wandb")
+_STUDY_ONLY = ("out", "experiment", "launcher", "study", "slurm", "kubernetes", "wandb")
 
 Axes = dict[str, list[str]]  # for each key, an override for each of its values
 
@@ -106,6 +106,8 @@ def _earlier_name(out: Path) -> str | None:
 def _situation(settings: Settings) -> Situation:
     if settings.emulate.on:
         return "emulated_links" if settings.emulate.rate else "emulated_gpu"
+    if settings.launcher != "local":
+        return "cluster"  # whose fabrics are not known before a run has been there
     launcher = launcher_for(settings)
     several = launcher.device(settings).kind == "cuda" and launcher.default_ranks(settings) != [1]
     return "several_gpus" if several else "few_gpus"

@@ -6,9 +6,16 @@ from functools import cache
 from scaling.config.settings import Settings
 from scaling.study.launchers.base import Launcher
 from scaling.study.launchers.emulated import Emulated
+from scaling.study.launchers.kubernetes import Kubernetes
 from scaling.study.launchers.local import Local
+from scaling.study.launchers.slurm import Slurm
 
-LAUNCHERS: dict[str, Callable[[], Launcher]] = {"local": Local, "emulated": Emulated}
+LAUNCHERS: dict[str, Callable[[], Launcher]] = {
+    "local": Local,
+    "emulated": Emulated,
+    "slurm": Slurm,
+    "kubernetes": Kubernetes,
+}
 
 
 def launcher_for(settings: Settings) -> Launcher:

@@ -12,10 +12,8 @@ from scaling.study.launchers import tether
 from scaling.study.launchers.base import LOG, PlannedRun
 
 
-class Process:
-    def __init__(self, arguments: list[str], run: PlannedRun, folder: Path) -> None:
-        """Runs Python with `arguments`, followed by the run's overrides."""
-        command = [sys.executable, *arguments, *run.overrides, written("out", str(folder))]
+class Command:
+    def __init__(self, command: list[str], variables: dict[str, str], folder: Path) -> None:
         with (folder / LOG).open("ab") as log:
             _lock(log.fileno())
             self._tether = subprocess.Popen(
@@ -23,7 +21,7 @@ class Process:
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
-                env=os.environ | run.assignment.variables(),
+                env=variables,
                 start_new_session=True,
             )
 
@@ -36,6 +34,13 @@ class Process:
 
     def fetch(self) -> None:
         self._tether.communicate()  # the files are in place already
+
+
+class Process(Command):
+    def __init__(self, arguments: list[str], run: PlannedRun, folder: Path) -> None:
+        """Runs Python with `arguments`, followed by the run's overrides."""
+        command = [sys.executable, *arguments, *run.overrides, written("out", str(folder))]
+        super().__init__(command, os.environ | run.assignment.variables(), folder)
 
 
 def outlast(folder: Path) -> None:

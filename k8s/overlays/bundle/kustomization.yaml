@@ -1,0 +1,24 @@
+# No image to build: a stock PyTorch image, and `scaling bundle`'s folder on a volume of yours.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - ../../base
+patches:
+  - patch: |-
+      apiVersion: batch/v1
+      kind: Job
+      metadata:
+        name: scaling
+      spec:
+        template:
+          spec:
+            containers:
+              - name: node
+                image: pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime
+                volumeMounts:
+                  - {name: bundle, mountPath: /opt/scaling, readOnly: true}
+            volumes:
+              - name: bundle
+                persistentVolumeClaim:
+                  claimName: scaling-bundle
+                  readOnly: true

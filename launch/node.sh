@@ -1,0 +1,46 @@
+#!/usr/bin/env bash
+# What every scheduler runs once on each node: node.sh [PROGRAM]... [KEY=VALUE]...
+# It finds a Python that has the testbed, which then starts the node's ranks.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+
+fail() {
+  echo "error: $*" >&2
+  exit 2
+}
+
+if [[ -n ${SCALING_PYTHON:-} ]]; then
+  python=$SCALING_PYTHON
+elif [[ -z ${VIRTUAL_ENV:-} && -x $root/.venv/bin/python ]]; then
+  python=$root/.venv/bin/python
+else
+  python=python3
+fi
+version=$("$python" -c 'import sys; print("%d.%d" % sys.version_info[:2])' 2>/dev/null) ||
+  fail "$python does not start on $HOSTNAME: name a Python that every node has in SCALING_PYTHON"
+
+packages=${SCALING_BUNDLE:-$root}/packages
+if [[ -n ${SCALING_BUNDLE:-} || -d $packages ]]; then
+  [[ -d $packages/$version ]] ||
+    fail "$HOSTNAME has Python $version, and $packages has nothing for it:" \
+      "run scaling bundle --python $version"
+  export PYTHONPATH=$packages/$version${PYTHONPATH:+:$PYTHONPATH}
+fi
+
+missing=$("$python" -c 'from importlib.util import find_spec
+print(*(name for name in ("torch", "hydra", "scaling") if not find_spec(name)), sep=", ")')
+[[ -z $missing ]] ||
+  fail "$python on $HOSTNAME cannot import $missing: activate the environment that has the" \
+    "testbed before you submit, or name its Python in SCALING_PYTHON"
+
+# A container may run under a UID with no name and no home, and torch and matplotlib need both.
+id -un &>/dev/null || export USER=${USER:-scaling}
+if [[ ! -w ${HOME:-} ]]; then
+  HOME=$(mktemp -d)
+  export HOME
+fi
+
+# Slurm hands down the login node's limit on locked memory, which is too low for RDMA.
+ulimit -S -l "$(ulimit -H -l)"
+
+exec "$python" -m scaling.node "$@"

@@ -1,0 +1,177 @@
+"""A job's way through its programs. Node 0 leads: it starts each one, and has the last word."""
+
+import os
+import socket
+import time
+from collections.abc import Sequence
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+
+import torch
+from pydantic import BaseModel
+
+from scaling.analysis.blank import blank_record
+from scaling.config.assignment import Assignment
+from scaling.config.compose import load_settings
+from scaling.config.overrides import written
+from scaling.errors import UsageError
+from scaling.messages import counted, say
+from scaling.node import peers
+from scaling.node.place import Place
+from scaling.node.ranks import Outcome, Ranks
+from scaling.readers import job_log
+from scaling.records import storage
+from scaling.records.runs import Run
+from scaling.running import BENCHMARKS
+from scaling.runtime import devices
+
+_HEARING_S = 3  # how long, after one node has failed, the others have to give their account
+
+
+class Order(BaseModel):
+    """From node 0: start the next program or, with no folder, print these lines and leave."""
+
+    folder: Path | None = None
+    port: int = 0
+    results: list[str] = []
+
+
+class Job:
+    def __init__(self, place: Place, programs: Sequence[str], overrides: Sequence[str]) -> None:
+        for program in programs:
+            if program not in BENCHMARKS:
+                raise UsageError(
+                    f"{program} is neither a program ({', '.join(BENCHMARKS)}) nor key=value"
+                )
+        self._place, self._programs, self._overrides = place, programs, overrides
+        self._settings = load_settings(overrides)
+        on_gpu = self._settings.device != "cpu" and not devices.cuda_problem()
+        self._device = "cuda" if on_gpu else "cpu"
+        # On the CPU, the fewest ranks that have a link between them.
+        usual = torch.cuda.device_count() if on_gpu else 2 if place.nodes == 1 else 1
+        self._count = self._settings.study.ranks_per_node or usual
+        self._runs: list[Run] = []
+        self._others: dict[Connection, peers.Hello] = {}
+        host = os.environ.get("SCALING_NODE_NAME") or socket.gethostname()
+        self._hello = peers.Hello(place=place, host=host, ranks=self._count)
+        say(job_log.greeting(place.index, place.nodes, host, counted(self._count, "rank")))
+
+    def follow(self) -> int:
+        """Always 0. A scheduler ends a job, and Kubernetes deletes its other pods' logs, as soon
+        as one node fails. So only node 0 fails, once it has recorded why."""
+        link = peers.join(self._hello)
+        programs = iter(self._programs)
+        while (order := peers.receive(link, Order)) and order.folder:
+            ranks = self._start(next(programs), order.folder, order.port)
+            try:
+                if ranks.link in wait([ranks.link, link]):
+                    outcome = ranks.outcome()
+                    peers.send(link, outcome)
+                    if outcome.cause:
+                        say(f"error: {outcome.cause}")
+            finally:
+                ranks.end()
+        if order is None:
+            say("error: node 0 has gone")
+        for line in order.results if order else []:
+            print(line, flush=True)  # `kubectl logs job/NAME` picks any one pod
+        return 0
+
+    def lead(self) -> int:
+        self._others = peers.gather(self._place)
+        stem = f"job-{self._place.slurm_job}" if self._place.slurm_job else "job"
+        out = Path(self._settings.out or f"results/{storage.new_name(stem)}").expanduser()
+        status = 0
+        try:
+            for index, program in enumerate(self._programs):
+                if index:
+                    self._print_results()  # in case the pod does not live to the end
+                if status := self._run(program, out / program if self._programs[1:] else out):
+                    break
+            if self._runs and not Assignment.received().study:
+                self._report(out)
+        finally:
+            self._tell(Order(results=self._print_results()))
+        return status
+
+    def _run(self, program: str, folder: Path) -> int:
+        if (folder / storage.RESULT).exists():
+            raise UsageError(f"{folder} already holds a result: give another out")
+        with peers.listener(0) as probe:
+            port = probe.getsockname()[1]
+        ranks = self._start(program, folder, port)
+        self._tell(Order(folder=folder, port=port))
+        try:
+            failures = self._failures(ranks)
+        except KeyboardInterrupt:
+            failures = [Outcome(status=1, cause="the job was cancelled, or ran out of time")]
+        finally:
+            ranks.end()
+        if any(each.status == 2 for each in failures):
+            return 2
+        run = self._result(program, folder)
+        if failures and run.status != "ok":
+            killed = [each.cause for each in failures if each.killed]
+            causes = killed or [run.error, *(each.cause for each in failures)]
+            run.status = "failed"
+            run.error = "; ".join(list(dict.fromkeys(filter(None, causes)))[:3])
+            folder.mkdir(parents=True, exist_ok=True)
+            storage.save(run, folder)
+        self._runs.append(run)
+        if failures:
+            say(f"error: {run.error or failures[0].cause}")
+        return 1 if failures else 0
+
+    def _failures(self, ranks: Ranks) -> list[Outcome]:
+        """Wait until every node has ended the program, or one has failed."""
+        running, deadline = [ranks.link, *self._others], None
+        failures: list[Outcome] = []
+        while running and (ready := wait(running, deadline and deadline - time.monotonic())):
+            for link in [each for each in running if each in ready]:
+                running.remove(link)
+                outcome = ranks.outcome() if link is ranks.link else self._outcome_of(link)
+                if outcome.status:
+                    failures.append(outcome)
+                    deadline = deadline or time.monotonic() + _HEARING_S
+        return failures
+
+    def _outcome_of(self, link: Connection) -> Outcome:
+        other = self._others[link]
+        cause = f"node {other.place.index} ({other.host}) has gone"
+        return peers.receive(link, Outcome) or Outcome(status=1, cause=cause, killed=True)
+
+    def _start(self, program: str, folder: Path, port: int) -> Ranks:
+        command = ["-m", f"scaling.{program}", *self._overrides, written("out", str(folder))]
+        return Ranks(self._place, self._count, port, command, folder)
+
+    def _tell(self, order: Order) -> None:
+        for link in self._others:
+            peers.send(link, order)
+
+    def _result(self, program: str, folder: Path) -> Run:
+        path = folder / storage.RESULT
+        for record in storage.load(path) if path.exists() else []:
+            if isinstance(record, Run):
+                return record
+        # The ranks ended before they had written anything.
+        settings = load_settings([*self._overrides, f"device={self._device}"])
+        size = self._count + sum(each.ranks for each in self._others.values())
+        device = devices.describe(torch.device(self._device))
+        run = blank_record(program, settings, Assignment.received(), [device], size)
+        run.id, run.nodes = run.id or storage.new_name(program), self._place.nodes
+        return run
+
+    def _print_results(self) -> list[str]:
+        # Slurm's nodes share a file system with their users. A pod's files end with it.
+        lines = [] if self._place.slurm_job else [job_log.marked(run) for run in self._runs]
+        for line in lines:
+            print(line, flush=True)
+        return lines
+
+    def _report(self, out: Path) -> None:
+        from scaling.report.writer import write_report  # only node 0 need wait for matplotlib
+
+        write_report(self._runs, out)
+        say(f"Report: {out / 'report.html'}")
+        for warning in dict.fromkeys(each for run in self._runs for each in run.warnings):
+            say(f"warning: {warning}")

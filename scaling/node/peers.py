@@ -1,0 +1,97 @@
+"""A connection from each node to node 0, for as long as the job lasts.
+
+torchrun's agents do not tell each other of a failure, and NCCL finds out only by its timeout.
+"""
+
+import socket
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from scaling.errors import RunError
+from scaling.messages import say
+from scaling.node.place import Place
+
+JOIN_S = 900  # one node may have the image while another pulls it for minutes
+_QUIET_S = 20
+
+Message = TypeVar("Message", bound=BaseModel)
+
+
+class Hello(BaseModel):
+    place: Place
+    host: str
+    ranks: int
+
+
+def send(link: Connection, message: BaseModel) -> None:
+    with suppress(OSError):  # the next `receive` finds that the node has gone
+        link.send_bytes(message.model_dump_json().encode())
+
+
+def receive(link: Connection, kind: type[Message]) -> Message | None:
+    """None if the other end has gone."""
+    try:
+        return kind.model_validate_json(link.recv_bytes())
+    except (EOFError, OSError, ValidationError):
+        return None
+
+
+def gather(place: Place) -> dict[Connection, Hello]:
+    """On node 0: wait for the others."""
+    joined: dict[Connection, Hello] = {}
+    if place.nodes == 1:
+        return joined
+    deadline, said = time.monotonic() + JOIN_S, None
+    with listener(place.port) as server:
+        server.settimeout(_QUIET_S)
+        while absent := set(range(1, place.nodes)) - {each.place.index for each in joined.values()}:
+            try:
+                link = Connection(server.accept()[0].detach())
+            except TimeoutError:
+                named = f"node {', '.join(map(str, sorted(absent)))} of {place.nodes}"
+                if time.monotonic() > deadline:
+                    raise RunError(f"{named} did not start within {JOIN_S} s") from None
+                if named != said:
+                    say(f"waiting for {named} to start")
+                    said = named
+                continue
+            hello = receive(link, Hello) if link.poll(5) else None
+            if hello and hello.place.slurm_job == place.slurm_job and hello.place.index in absent:
+                joined[link] = hello
+            else:
+                link.close()  # a port scanner, or a job that drew the same port
+    return joined
+
+
+def join(hello: Hello) -> Connection:
+    """On the other nodes. Node 0's name may not even resolve at first."""
+    place, began, said = hello.place, time.monotonic(), False
+    while True:
+        try:
+            connected = socket.create_connection((place.address, place.port), timeout=5)
+            break
+        except OSError as error:
+            waited, where = time.monotonic() - began, f"{place.address}:{place.port} ({error})"
+            if waited > JOIN_S:
+                raise RunError(f"node 0 did not answer within {JOIN_S} s at {where}") from None
+            if waited > _QUIET_S and not said:
+                say(f"waiting for node 0 at {where}")
+                said = True
+            time.sleep(0.2)
+    connected.setblocking(True)
+    link = Connection(connected.detach())
+    send(link, hello)
+    return link
+
+
+def listener(port: int) -> socket.socket:
+    both = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both else socket.AF_INET
+    try:
+        return socket.create_server(("", port), family=family, dualstack_ipv6=both, backlog=4096)
+    except OSError as error:
+        raise RunError(f"node 0 cannot listen on port {port}: {error.strerror}") from None

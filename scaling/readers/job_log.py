@@ -1,0 +1,53 @@
+"""Results in a job's log, where they outlive a pod: each is one marked line of JSON."""
+
+import json
+import re
+
+from scaling.errors import UsageError
+from scaling.messages import say
+from scaling.records import storage
+from scaling.records.base import Record
+
+_MARK = "SCALING_RESULT"
+# Anywhere in a line: kubectl may put a pod's name or a time before them.
+_RESULT = re.compile(rf"{_MARK}\s+(?=\{{)")
+_GREETING = re.compile(r"scaling node \d+ of \d+: ")
+
+
+def greeting(index: int, nodes: int, host: str, ranks: str) -> str:
+    """The first line of a node's log."""
+    return f"scaling node {index} of {nodes}: {ranks} on {host}"
+
+
+def marked(record: Record) -> str:
+    return f"{_MARK} {record.model_dump_json()}"
+
+
+def recognises(text: str) -> bool:
+    return bool(_RESULT.search(text) or _GREETING.search(text))
+
+
+def results(text: str, source: str) -> list[Record]:
+    """Each result once, however many nodes printed it."""
+    whole, cut = {}, []
+    for number, line in enumerate(text.split("\n"), 1):
+        if mark := _RESULT.search(line):
+            try:
+                end = json.JSONDecoder().raw_decode(line, mark.end())[1]
+                whole[line[mark.end() : end]] = f"{source}, line {number},"
+            except ValueError:
+                cut.append((number, line[mark.end() :].rstrip()))
+    for number, start in cut:
+        if not any(each.startswith(start) for each in whole):
+            say(f"skipped: the result on line {number} of {source} is cut short or damaged")
+    return [record for each, where in whole.items() for record in storage.from_json(each, where)]
+
+
+def read(text: str, source: str) -> list[Record]:
+    if records := results(text, source):
+        return records
+    errors = re.findall(r"\berror: (.+)", text)
+    why = "the job has not ended, or it ran under Slurm and left its results in a folder"
+    if errors:
+        why = f"the job said: {errors[-1].strip()}"
+    raise UsageError(f"{source} is a job's log with no whole result in it: {why}")

@@ -1,0 +1,205 @@
+"""Runs as Slurm jobs, through slurm/multi_node.sh; inside an allocation, as its steps."""
+
+import os
+import re
+import sys
+import time
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from scaling.config.settings import Settings
+from scaling.errors import UsageError
+from scaling.files import replace_text, shipped
+from scaling.messages import counted
+from scaling.records import storage
+from scaling.study.launchers import cluster
+from scaling.study.launchers.base import LOG, Job, Layout, PlannedRun
+from scaling.study.launchers.cluster import Offer, call
+from scaling.study.launchers.process import Command, outlast
+
+_JOB_ID = "slurm-job.txt"  # Slurm forgets a job minutes after it ends
+_STALE_S = 65
+_ENDED = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT"
+# Reasons for which Slurm accepts a job and then keeps it pending for ever.
+_HOPELESS = re.compile(
+    r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|Invalid(Account|QOS)"
+    r"|(Account|QOS)NotAllowed|(Assoc|QOS)(Max\w+Per(Job|Node)|Min)\w*"
+)
+
+
+class Slurm(cluster.Cluster):
+    def offer(self, settings: Settings) -> Offer:
+        if job := _allocation():
+            return _allocated(job)
+        return _offered(settings.slurm.partition)
+
+    def layout(self, settings: Settings, ranks: int) -> Layout:
+        layout, gpus = super().layout(settings, ranks), self.gpus(settings)
+        if _allocation() and 0 < gpus < layout.ranks_per_node:
+            raise UsageError(f"the allocation has {counted(gpus, 'GPU')} a node")
+        return layout
+
+    def find(self, run: PlannedRun, folder: Path) -> Job | None:
+        job = Batch(cluster.job_name(run), folder)
+        if job.queued() or (folder / _JOB_ID).exists():
+            return job
+        outlast(folder)  # a step ends with the study that started it
+        return None
+
+    def start(self, run: PlannedRun, folder: Path) -> Job:
+        name, folder = cluster.job_name(run), folder.resolve()
+        flags = [f"--job-name={name}", f"--nodes={run.layout.nodes}"]
+        gpus = run.layout.ranks_per_node if self.gpus(run.settings) else 0
+        variables = os.environ | run.assignment.variables()
+        if "SCALING_IMAGE" not in variables:
+            variables.setdefault("SCALING_PYTHON", sys.executable)
+        arguments = [*cluster.node_arguments(run), f"out={folder}"]
+
+        if _allocation():
+            # The shell that the study runs in may itself be a step, holding everything.
+            flags += ["--overlap", f"--gpus-per-node={gpus}" if gpus else "--gres=none"]
+            for shape in ("GPUS", "GPUS_PER_NODE", "GPUS_PER_TASK", "NTASKS_PER_GPU"):
+                variables.pop(f"SLURM_{shape}", None)
+            command = ["bash", str(shipped("slurm/step.sh")), *flags, *arguments]
+            return Step(command, variables, folder)
+
+        job = Batch(name, folder)
+        flags += [f"--gpus-per-node={gpus}", f"--output={_literal(folder / LOG)}", *_requests(run)]
+        script = str(shipped("slurm/multi_node.sh"))
+        with cluster.submitting(job):
+            said = call(["sbatch", "--parsable", *flags, script, *arguments], env=variables)
+            replace_text(folder / _JOB_ID, said)
+        return job
+
+
+class Step(Command):
+    def __init__(self, command: list[str], variables: dict[str, str], folder: Path) -> None:
+        super().__init__(command, variables, folder)
+        self._folder = folder
+
+    def fetch(self) -> None:
+        super().fetch()
+        if self.poll() == "exit status 0":
+            _await_result(self._folder)
+
+
+class Batch(cluster.Submitted):
+    def __init__(self, name: str, folder: Path) -> None:
+        super().__init__(name)
+        self._folder = folder
+        self._completed = False
+
+    def queued(self) -> bool:
+        return any(state not in _ENDED.split() for _, state, _ in self._listed())
+
+    def state(self) -> str | None:
+        listed = self._listed()
+        if not listed:
+            return "Slurm no longer lists the job"
+        number, state, reason = max(listed, key=lambda each: int(each[0]))  # the latest try
+        if state in _ENDED.split():
+            self._completed = state == "COMPLETED"
+            return f"Slurm job {number} {state}" + (f", {reason}" if reason != "None" else "")
+        if state == "PENDING" and _HOPELESS.fullmatch(reason):
+            raise UsageError(
+                f"Slurm will not start job {number} ({reason}): check slurm.partition and "
+                "slurm.account, or ask for less, as in \"slurm.flags=['--time=10']\""
+            )
+        if state == "PENDING" and reason != "None":
+            self.waiting(f"job {number} is pending ({reason})")
+        return None
+
+    def cancel(self) -> None:
+        call(["scancel", f"--user={os.getuid()}", f"--name={self.name}"])
+        (self._folder / _JOB_ID).unlink(missing_ok=True)
+        while self.queued():
+            time.sleep(0.5)
+
+    def fetch(self) -> None:
+        """The job wrote into the run's folder, unless its nodes have no such folder."""
+        if self._completed:
+            _await_result(self._folder)
+        log = self._folder / LOG
+        if not log.exists() or not log.stat().st_size:
+            replace_text(
+                log,
+                f"error: the job left no log ({self.state()}): if it did start, its nodes cannot "
+                f"write to {self._folder}, so give an out on a shared file system\n",
+            )
+
+    def _listed(self) -> list[list[str]]:
+        own = [f"--user={os.getuid()}", f"--name={self.name}"]
+        listed = call(["squeue", "--noheader", "--all", "--states=all", *own, "--format=%A|%T|%r"])
+        return [line.split("|", 2) for line in listed.splitlines()]
+
+
+def _await_result(folder: Path) -> None:
+    """NFS may go on showing this host the folder as it was, for up to a minute by default."""
+    deadline = time.monotonic() + _STALE_S
+    while time.monotonic() < deadline:
+        with suppress(OSError):
+            if all(each.status == "ok" for each in storage.load(folder / storage.RESULT)):
+                return
+        time.sleep(1)
+
+
+def _requests(run: PlannedRun) -> list[str]:
+    asked, ranks = run.settings.slurm, run.layout.ranks_per_node
+    values = {
+        "partition": asked.partition,
+        "account": asked.account,
+        "cpus-per-task": asked.cpus or ranks * max(cluster.CPUS_PER_RANK, run.settings.threads),
+        "mem": asked.memory or f"{ranks * cluster.MEMORY_GIB_PER_RANK}G",
+        "export": "ALL",
+    }
+    return [f"--{flag}={value}" for flag, value in values.items() if value] + asked.flags
+
+
+def _literal(path: Path) -> str:
+    """sbatch expands % in a file's name, unless there is a backslash in it."""
+    text = str(path)
+    return text.replace("\\", "\\\\") if "\\" in text else text.replace("%", "%%")
+
+
+def _allocation() -> str | None:
+    return os.environ.get("SLURM_JOB_ID")
+
+
+@cache
+def _allocated(job: str) -> Offer:
+    shown = call(["scontrol", "--details", "show", "job", job])
+    gpus = [_gpus_in(each) for each in re.findall(r"^\s+Nodes=.* GRES=(\S*)", shown, re.MULTILINE)]
+    nodes = re.search(r"NumNodes=(\d+)", shown)
+    if not nodes or "SLURM_JOB_CPUS_PER_NODE" not in os.environ:  # as after ssh to a job's node
+        raise UsageError(
+            f"SLURM_JOB_ID={job} is set, but this is not that job's own shell: start the study "
+            "under salloc or sbatch, or unset it"
+        )
+    return Offer(min(gpus, default=0), int(nodes[1]))
+
+
+@cache
+def _offered(partition: str | None) -> Offer:
+    """The commonest kind of GPU node in the partition."""
+    call(["sbatch", "--version"])  # of the commands that may be missing, the one to name
+    partition = partition or os.environ.get("SBATCH_PARTITION")
+    listed = call(["sinfo", "--noheader", "--all", "--Node", "--format=%P|%G"])
+    rows = [line.split("|") for line in listed.splitlines()]
+    gpus = [
+        _gpus_in(resources)
+        for name, resources in rows
+        if (name.rstrip("*") in partition.split(",") if partition else name.endswith("*"))
+    ]
+    if not gpus:
+        known = ", ".join(sorted({name.rstrip("*") for name, _ in rows}))
+        which = f"no partition {partition}" if partition else "no default partition"
+        raise UsageError(f"sinfo lists {which}: set slurm.partition to one of {known}")
+    return Offer(max(filter(None, gpus), key=gpus.count, default=0))
+
+
+def _gpus_in(resources: str) -> int:
+    """8 from "gpu:8", "gpu:h100:8(S:0-1)" or "gpu:a100:4,gpu:v100:4,shard:32"."""
+    bare = re.sub(r"\([^()]*\)", "", resources.replace("(null)", "null"))
+    counts = [each.rpartition(":")[2] for each in bare.split(",") if each.startswith("gpu:")]
+    return sum(int(count) for count in counts if count.isdigit())

@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# All-reduce and then training on two nodes, with results and a report under results/.
+#
+#   sbatch [SBATCH FLAGS] slurm/multi_node.sh [PROGRAM]... [KEY=VALUE]...
+#   sbatch --nodes=4 --gpus-per-node=4 --partition=gpu slurm/multi_node.sh sizes.max=1G
+#
+#SBATCH --job-name=scaling
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=16
+#SBATCH --mem=64G
+#SBATCH --time=00:30:00
+#SBATCH --no-requeue
+set -euo pipefail
+
+# Slurm runs a copy of this file from its spool folder, and remembers where the original is.
+original=$(squeue --noheader --jobs="${SLURM_JOB_ID:?submit this file with sbatch}" --format=%o) || true
+for folder in "$(dirname "$0")" "${original%%/multi_node.sh*}" "$SLURM_SUBMIT_DIR/slurm"; do
+  [[ ! -f $folder/step.sh ]] || exec bash "$folder/step.sh" "$@"
+done
+echo "error: slurm/step.sh was not found: submit from the folder that holds slurm/ and launch/" >&2
+exit 2

@@ -1,0 +1,42 @@
+#!/usr/bin/env bash
+# Runs launch/node.sh once on each node of an allocation, in SCALING_IMAGE if that is set.
+# The job scripts and launcher=slurm call it: step.sh [--SRUN-FLAG=VALUE]... [NODE.SH ARGUMENT]...
+set -euo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+
+# The one task of a node takes all that the job has there, whatever tasks the job was shaped for.
+cpus=$(tr , '\n' <<<"$SLURM_JOB_CPUS_PER_NODE" | cut -d'(' -f1 | sort -n | head -1)
+unset SLURM_{NTASKS,NPROCS,CPUS_PER_TASK,TRES_PER_TASK,CPUS_PER_GPU} "${!SLURM_CPU_BIND@}"
+step=(srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --cpus-per-task="$cpus"
+  --kill-on-bad-exit=1 --export=ALL)
+while [[ ${1:-} == --* ]]; do
+  step+=("$1")
+  shift
+done
+
+if [[ -n ${SCALING_IMAGE:-} ]]; then
+  # Not the host's environment, nor the packages in ~/.local, which containers mount.
+  export SCALING_PYTHON=${SCALING_PYTHON:-python3} PYTHONNOUSERSITE=1
+  folders=("$root" "$PWD" ${SCALING_BUNDLE:+"$SCALING_BUNDLE"})
+  for argument; do
+    if [[ $argument == out=/* ]]; then
+      mkdir -p "${argument#out=}"
+      folders+=("${argument#out=}")
+    fi
+  done
+  mounts=$(for folder in "${folders[@]}"; do echo "$folder:$folder"; done | sort -u | paste -sd,)
+  # Under both runtimes an image's own variables win, except over those that are named.
+  names=$(compgen -e | grep -E '^(NCCL|TORCH_NCCL|GLOO|FI|SCALING)_' | paste -sd,)
+
+  if [[ $SCALING_IMAGE == *.sif ]]; then
+    for name in ${names//,/ }; do export "APPTAINERENV_$name=${!name}"; done
+    # Without --no-eval, a shell evaluates the values of variables.
+    step+=(apptainer exec --nv --no-eval --bind "$mounts" --pwd "$PWD" "$SCALING_IMAGE")
+  else
+    [[ ! -d /dev/infiniband ]] || export MELLANOX_VISIBLE_DEVICES=${MELLANOX_VISIBLE_DEVICES:-all}
+    step+=(--container-image="$SCALING_IMAGE" --container-mounts="$mounts"
+      --container-workdir="$PWD" --container-env="$names")
+  fi
+fi
+
+exec "${step[@]}" bash "$root/launch/node.sh" "$@"

@@ -1,0 +1,138 @@
+"""With real kubelets, so that pods run."""
+
+import json
+import time
+
+import pytest
+
+from scaling.config.overrides import written
+from tests.cluster import kubelets
+from tests.cluster.kubernetes import Kubernetes
+from tests.cluster.network import NODES, until
+from tests.cluster.studies import AWKWARD, ENDLESS, SHORT, TWO_NODES, Study, kill_ranks, results
+
+pytestmark = pytest.mark.cluster
+
+
+@pytest.fixture(scope="module")
+def running(network):
+    kubernetes = Kubernetes(network)
+    kubelets.start(kubernetes)
+    # These pods mount the machine's Python, which the restricted level forbids.
+    kubernetes.confine("team", "requests.nvidia.com/gpu=2,count/jobs.batch=2", "privileged")
+    return kubernetes
+
+
+@pytest.fixture
+def kubernetes(running):
+    yield running
+    running.kubectl("delete", "jobs", "--all", "--all-namespaces", "--cascade=foreground")
+    running.clear()
+
+
+def ended(kubernetes, seconds):
+    def conditions():
+        [job] = kubernetes.items("jobs")
+        return {each["type"] for each in job["status"].get("conditions", [])} & {
+            "Complete",
+            "Failed",
+        }
+
+    return until(conditions, seconds, "the job to end").pop()
+
+
+def shown(kubernetes, *which):
+    log = kubernetes.kubectl("logs", *which).stdout
+    said = kubernetes.network.run("head", "scaling", "show", "--json", "-", given=log)
+    return json.loads(said.stdout)["records"]
+
+
+def pod_name(kubernetes, index):
+    own = f"--selector=batch.kubernetes.io/job-completion-index={index}"
+    return kubernetes.items("pods", own)[0]["metadata"]["name"]
+
+
+def test_the_job_runs_and_any_pods_log_has_its_results(kubernetes, tmp_path):
+    kubernetes.kubectl("apply", "-k", kubelets.write_overlay(tmp_path / "overlay"))
+    state = ended(kubernetes, 240)
+    log = kubernetes.kubectl("logs", pod_name(kubernetes, 0)).stdout
+    assert state == "Complete", log
+    runs = shown(kubernetes, "job/scaling")
+    assert [(run["kind"], run["status"], run["nodes"], run["fabric"]) for run in runs] == [
+        ("collective", "ok", 2, "tcp"),
+        ("train", "ok", 2, "tcp"),
+    ]
+    assert sorted(rank["node"] for rank in runs[0]["ranks"]) == NODES
+    assert shown(kubernetes, pod_name(kubernetes, 1)) == runs
+    assert shown(kubernetes, "--selector=job-name=scaling", "--prefix", "--timestamps") == runs
+    # The pods were granted GPUs that this torch cannot use.
+    lines = log.splitlines()
+    assert any("this run is on the CPU" in line for line in lines[:5]), log
+    assert "this run is on the CPU" in lines[-1], log
+
+
+def test_a_failed_job_keeps_its_results_and_the_cause(kubernetes, network, tmp_path):
+    overlay = kubelets.write_overlay(tmp_path / "overlay", [*SHORT, *ENDLESS])
+    kubernetes.kubectl("apply", "-k", overlay)
+    until(lambda: len(kubernetes.items("pods")) == 2)
+    logs = ["logs", pod_name(kubernetes, 0)]
+    until(lambda: "SCALING_RESULT" in kubernetes.kubectl(*logs, check=False).stdout, 120)
+    kill_ranks(network, "node1")
+    assert ended(kubernetes, 60) == "Failed"
+    collective, train = shown(kubernetes, "job/scaling")
+    assert (collective["status"], train["status"]) == ("ok", "failed")
+    assert "killed by SIGKILL" in train["error"]
+
+
+def as_member(kubernetes, folder, *overrides):
+    overlay = kubelets.write_overlay(folder / "overlay")
+    own = ["launcher=kubernetes", "kubernetes.namespace=team", f"kubernetes.overlay={overlay}"]
+    variables = kubernetes.variables("member")
+    return Study(kubernetes.network, folder, *own, *overrides, variables=variables).start()
+
+
+def test_a_study_outlives_its_driver_and_submits_nothing_twice(kubernetes, network, tmp_path):
+    overrides = [*TWO_NODES, *SHORT, "study.ranks=[1,2]", written("emulate.network", AWKWARD)]
+    study = as_member(kubernetes, tmp_path, *overrides)
+    until(lambda: any(network.ranks(node) for node in NODES))
+    study.kill()
+    assert study.start().wait() == 0, study.said()
+    created = kubernetes.items("events", "-n", "team", "--field-selector=reason=SuccessfulCreate")
+    assert len({event["involvedObject"]["uid"] for event in created}) == 2
+    runs = results(study.out)
+    assert [(run["status"], run["nodes"]) for run in runs] == [("ok", 1), ("ok", 2)]
+    assert all(run["id"] and run["study"] and run["repeat"] == 0 for run in runs)
+    assert runs[1]["config"]["emulate"]["network"] == AWKWARD
+    assert (study.out / "efficiency.png").exists()
+    assert not kubernetes.items("jobs,pods,services", "--namespace=team")
+
+
+def test_ctrl_c_ends_the_pods(kubernetes, network, tmp_path):
+    study = as_member(kubernetes, tmp_path, *TWO_NODES, *ENDLESS)
+    until(lambda: network.ranks("node2"))
+    assert study.interrupt() == 130
+    assert not kubernetes.items("jobs,pods,services", "--namespace=team")
+    assert not any(network.ranks(node) for node in NODES)
+
+
+def test_killing_one_nodes_ranks_fails_the_run(kubernetes, network, tmp_path, record_property):
+    study = as_member(kubernetes, tmp_path, *TWO_NODES, *ENDLESS)
+    kill_ranks(network, "node2")
+    began = time.monotonic()
+    until(lambda: not kubernetes.items("pods", "--namespace=team"), 60, "the job to end")
+    record_property("ended_after_s", time.monotonic() - began)
+    assert study.wait() == 1
+    [run] = results(study.out)
+    assert run["status"] == "failed"
+    assert "was killed by SIGKILL" in run["error"]
+
+
+def test_an_image_that_cannot_be_pulled_is_reported(kubernetes, tmp_path):
+    study = as_member(
+        kubernetes, tmp_path, *TWO_NODES, "kubernetes.image=localhost/no:1", "timeout=2"
+    )
+    assert study.wait() == 2
+    error = study.said().partition("error: ")[2]
+    assert "localhost/no:1" in error
+    assert "kubernetes.pull_secret" in error
+    assert not kubernetes.items("jobs,pods,services", "--namespace=team")

@@ -1,0 +1,138 @@
+import time
+
+import pytest
+
+from tests.cluster.network import NODES, until
+from tests.cluster.slurm import Slurm
+from tests.cluster.studies import AWKWARD, ENDLESS, SHORT, TWO_NODES, Study, kill_ranks, results
+
+pytestmark = pytest.mark.cluster
+
+
+@pytest.fixture(scope="module")
+def running(network):
+    return Slurm(network)
+
+
+@pytest.fixture
+def slurm(running):
+    yield running
+    running.clear()
+
+
+def submit(slurm, folder, *arguments, **options):
+    return slurm.run("sbatch", *arguments, cwd=folder, **options).stdout.split()[-1]
+
+
+def test_the_script_as_typed_measures_two_nodes(slurm, clone):
+    job = submit(slurm, clone, "slurm/multi_node.sh", variables={"PATH": "/usr/bin:/bin"})
+    state = slurm.wait(job)
+    log = (clone / f"slurm-{job}.out").read_text()
+    assert state == "COMPLETED", log
+    assert "Traceback" not in log
+    [out] = (clone / "results").iterdir()
+    runs = results(out)
+    assert [(run["kind"], run["status"], run["nodes"], run["fabric"]) for run in runs] == [
+        ("collective", "ok", 2, "tcp"),
+        ("train", "ok", 2, "tcp"),
+    ]
+    assert runs[0]["started"] < runs[1]["started"]
+    assert (out / "report.html").exists()
+    # Slurm granted GPUs that this torch cannot use.
+    lines = log.splitlines()
+    assert any("this run is on the CPU" in line for line in lines[:5]), log
+    assert "this run is on the CPU" in lines[-1], log
+    assert all("on CPU" in run["workload"] for run in runs)
+    assert runs[0]["config"]["sizes"]["max"] == 16 * 2**20
+
+
+def test_flags_and_awkward_overrides_from_another_folder(slurm, clone, tmp_path):
+    script = clone / "slurm/single_node.sh"
+    job = submit(
+        slurm, tmp_path, "--gpus-per-node=2", script, "allreduce", *SHORT, f"out=in {AWKWARD}"
+    )
+    assert slurm.wait(job) == "COMPLETED", (tmp_path / f"slurm-{job}.out").read_text()
+    [run] = results(tmp_path / f"in {AWKWARD}")
+    assert (run["nodes"], run["world_size"]) == (1, 2)
+    assert run["environment"]["variables"]["CUDA_VISIBLE_DEVICES"] == "0,1"
+    assert not list(tmp_path.rglob("ran"))
+
+
+def test_a_mistyped_override_fails_the_job_and_is_named(slurm, clone):
+    job = submit(slurm, clone, "slurm/multi_node.sh", "size.max=1K")
+    assert slurm.wait(job) == "FAILED"
+    log = (clone / f"slurm-{job}.out").read_text()
+    assert "did you mean sizes.max?" in log
+    assert "Traceback" not in log
+
+
+def test_plain_srun_starts_ranks_without_torchrun(slurm, tmp_path):
+    program = ["python", "-m", "scaling.allreduce", *SHORT, "out=plain"]
+    slurm.run("srun", "--nodes=2", "--ntasks-per-node=2", *program, cwd=tmp_path)
+    [run] = results(tmp_path)
+    assert (run["status"], run["world_size"], run["nodes"]) == ("ok", 4, 2)
+
+
+def test_a_study_outlives_its_driver_and_submits_nothing_twice(slurm, network, tmp_path):
+    folder = tmp_path / f"in {AWKWARD}"
+    folder.mkdir()
+    before = set(slurm.jobs())
+    overrides = [*TWO_NODES, *SHORT, "study.ranks=[1,2]", "slurm.cpus=3", "slurm.account=team"]
+    study = Study(network, folder, "launcher=slurm", *overrides).start()
+    until(lambda: slurm.jobs("R"))
+    study.kill()
+    assert study.start().wait() == 0, study.said()
+    assert len(set(slurm.jobs()) - before) == 2
+    runs = results(study.out)
+    assert [(run["status"], run["nodes"]) for run in runs] == [("ok", 1), ("ok", 2)]
+    assert all(run["id"] and run["study"] and run["repeat"] == 0 for run in runs)
+    assert runs[1]["environment"]["variables"]["SLURM_CPUS_PER_TASK"] == "3"
+    assert (study.out / "efficiency.png").exists()
+    assert "this run is on the CPU" in study.said().splitlines()[-1]
+
+
+def test_ctrl_c_cancels_the_job(slurm, network, tmp_path):
+    study = Study(network, tmp_path, "launcher=slurm", *TWO_NODES, *ENDLESS).start()
+    until(lambda: network.ranks("node2"))
+    assert study.interrupt() == 130
+    assert not slurm.jobs("PD,R,CG")
+    assert not any(network.ranks(node) for node in NODES)
+
+
+@pytest.mark.parametrize("node", NODES)
+def test_killing_one_nodes_ranks_fails_the_run(slurm, network, tmp_path, node, record_property):
+    study = Study(network, tmp_path, "launcher=slurm", *TWO_NODES, *ENDLESS).start()
+    kill_ranks(network, node)
+    began = time.monotonic()
+    until(lambda: not slurm.jobs("R,CG"), 60, "the job to end")
+    record_property("ended_after_s", time.monotonic() - began)
+    assert study.wait() == 1
+    [run] = results(study.out)
+    assert run["status"] == "failed"
+    assert f"on {node} was killed by SIGKILL" in run["error"]
+
+
+def test_inside_an_allocation_runs_are_steps(slurm, tmp_path):
+    before = set(slurm.jobs())
+    study = ["scaling", "study", "launcher=slurm", *TWO_NODES, *SHORT, "study.ranks=[1,2,4]"]
+    shape = ["--nodes=2", "--ntasks-per-node=2", "--cpus-per-task=3", "--gpus-per-task=1"]
+    done = slurm.run("salloc", *shape, *study, cwd=tmp_path)
+    assert len(set(slurm.jobs()) - before) == 1
+    runs = results(tmp_path)
+    assert [(run["status"], run["nodes"]) for run in runs] == [("ok", 1), ("ok", 2)]
+    assert "the allocation has 2 nodes" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("override", "reason"),
+    [
+        ("slurm.partition=none", "no partition none: set slurm.partition to one of brief, gpu"),
+        ("slurm.memory=9T", "Memory specification can not be satisfied"),
+        ("slurm.partition=brief", "Slurm will not start job"),
+    ],
+)
+def test_a_refused_job_is_reported_with_slurms_reason(slurm, network, tmp_path, override, reason):
+    study = Study(network, tmp_path, "launcher=slurm", *TWO_NODES, override).start()
+    assert study.wait() == 2
+    assert reason in study.said()
+    assert not slurm.jobs("PD,R")
