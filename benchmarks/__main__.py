@@ -2,11 +2,15 @@
 
 import sys
 
-from benchmarks import emulation, tuned
+from benchmarks import detection, emulation, harness, tuned
 
 BENCHMARKS = {
     "allreduce": tuned.allreduce,
     "train": tuned.train,
+    "overhead": harness.overhead,
+    "stopping": harness.stopping,
+    "links": detection.links,
+    "compare": detection.compare,
     "rates": emulation.rates,
     "quickstart": emulation.quickstart,
 }

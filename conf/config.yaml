@@ -10,9 +10,17 @@ timeout: 120
 placement: true
 threads: 1
 fabric: auto
+nccl: {}
 
 op: all_reduce
 dtype: float32
+reduction: sum
+root: 0
+in_place: null
+mode: pipelined
+group: world
+algorithms: true
+interference: false
 sizes:
   min: 8
   max: 16M
@@ -22,6 +30,8 @@ sampling:
   min_samples: 5
   interval: 0.05
   seconds: 0.5
+links:
+  between: auto
 
 precision: auto
 strategy: ddp

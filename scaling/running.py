@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from scaling.analysis.blank import blank_record
-from scaling.bench import collectives, training
+from scaling.bench import collectives, links, training
 from scaling.bench.filling import check_links
 from scaling.config.assignment import Assignment
 from scaling.config.compose import load_settings
@@ -30,6 +30,8 @@ from scaling.runtime.world import World
 # A benchmark fills in the record, and yields whenever there is more to save.
 BENCHMARKS: dict[str, Callable[[World, Settings, Any], Iterator[None]]] = {
     "allreduce": collectives.measure,
+    "collectives": collectives.measure,
+    "links": links.measure,
     "train": training.measure,
 }
 
@@ -63,11 +65,16 @@ def _run_on(world: World, program: str, overrides: list[str]) -> int:
             f"fabric={settings.fabric} steers NCCL, and this run is on the CPU: leave it out, or "
             "emulate it with `scaling study experiment=fabrics emulate.gpu=h100`"
         )
+    if program == "allreduce" and settings.op != "all_reduce":
+        raise UsageError(f"op={settings.op} is not an all-reduce: use scaling.collectives")
+    if settings.nccl and not world.on_gpu:
+        record.warnings.append("nccl.* has no effect here: this run used gloo")
     out = Path(settings.out or f"results/{record.id}").expanduser()
     world.refuse_on_first(lambda: storage.claim(record, out))
     printer = RunPrinter(record)
     try:
         record.init_time_s = world.start(settings, out)
+        record.environment = environment()  # with the NCCL variables that were just set
         if record.emulation and world.size > 1:
             check_links(world, record.emulation, record)
         for index, _ in enumerate(BENCHMARKS[program](world, settings, record)):
@@ -83,7 +90,10 @@ def _run_on(world: World, program: str, overrides: list[str]) -> int:
             (out / storage.RESULT).unlink()  # refused before anything was measured
         raise
     except Exception as error:
-        record.status, record.error = "failed", storage.blame(out, _cause(error, world))
+        cause = _cause(error, world)
+        record.status, record.error = "failed", storage.blame(out, cause)
+        if world.rank and record.error == cause:  # the launcher may end rank 0 before it speaks
+            say(f"error: {cause}")
     if world.rank == 0:
         storage.save(record, out)
         printer.print_rest()

@@ -3,4 +3,4 @@ study:
   fabrics: [nvlink, pcie, infiniband, ethernet]
 parts:
   - program: train
-  - program: allreduce
+  - program: collectives

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from scaling.analysis.workload import collective_workload, train_workload
+from scaling.analysis.workload import collective_workload, links_workload, train_workload
 from scaling.config.assignment import Assignment
 from scaling.config.limits import Device, precision_on
 from scaling.config.settings import Settings
 from scaling.hardware import catalogue
+from scaling.records.links import Links
 from scaling.records.runs import Collective, Run, Train
 
 
@@ -38,4 +39,6 @@ def blank_record(
             scaling="strong" if settings.train.global_batch_size else "weak",
             **common,
         )
+    if program == "links":
+        return Links(workload=links_workload(settings, names), **common)
     return Collective(workload=collective_workload(settings, names), op=settings.op, **common)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from statistics import fmean, median
 
 from scaling.analysis.grouping import grouped
@@ -35,9 +36,29 @@ def summarise(points: Sequence[Point]) -> Summary:
     return Summary(latency, peak, size, half if half > curve[0][0] else None)
 
 
+def series(points: Sequence[Point]) -> dict[str, list[Point]]:
+    """The curves in one run, named by what tells them apart: groups, for one, are not averaged."""
+    parts = [
+        (
+            point.group,
+            {True: "in place", False: "out of place", None: None}[point.in_place],
+            point.dtype,
+            point.reduction,
+            None if point.root is None else f"root {point.root}",
+        )
+        for point in points
+    ]
+    differs = [len(set(values)) > 1 for values in zip(*parts, strict=True)]
+    found: dict[str, list[Point]] = {}
+    for point, own in zip(points, parts, strict=True):
+        found.setdefault(", ".join(filter(None, compress(own, differs))), []).append(point)
+    return found
+
+
 @dataclass(frozen=True)
 class Sweep:
     run: Collective  # the first of the repeats
+    name: str  # empty unless the run has several curves
     repeats: int
     points: list[Point]  # means over the repeats
 
@@ -50,8 +71,9 @@ def sweeps(records: Iterable[Record]) -> list[Sweep]:
     for repeats in grouped(runs, _setting):
         points = [each for run in repeats for each in run.points if each.time_s and not each.wrong]
         points.sort(key=lambda point: point.size_bytes)
-        means = [_mean(same) for same in grouped(points, lambda point: point.size_bytes)]
-        found += [Sweep(repeats[0], len(repeats), means)] if means else []
+        for name, own in series(points).items():
+            means = [_mean(same) for same in grouped(own, lambda point: point.size_bytes)]
+            found.append(Sweep(repeats[0], name, len(repeats), means))
     return found
 
 

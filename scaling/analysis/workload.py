@@ -7,12 +7,18 @@ from scaling.config.settings import Settings
 
 # Settings that change the speed, and are named only when they are not the default.
 _LINKS = ("emulate.rate", "emulate.node_rate", "emulate.network", "emulate.nics")
-_EVERY_RUN = ("threads", "placement", *_LINKS)
+_EVERY_RUN = ("threads", "placement", "nccl.", *_LINKS)
+_COLLECTIVE = ("reduction", "root", "mode", "group")
 _TRAINING = ("model.", "train.bucket_mb", "emulate.mfu")
 
 
 def collective_workload(settings: Settings, devices: Iterable[str | None]) -> str:
-    return _line(f"{settings.op} {settings.dtype}", settings, devices, _EVERY_RUN)
+    what = f"{settings.op} {settings.dtype}"
+    return _line(what, settings, devices, _EVERY_RUN + _COLLECTIVE)
+
+
+def links_workload(settings: Settings, devices: Iterable[str | None]) -> str:
+    return _line("links", settings, devices, (*_EVERY_RUN, "links."))
 
 
 def train_workload(settings: Settings, precision: str, devices: Iterable[str | None]) -> str:
@@ -30,5 +36,9 @@ def _line(
     what: str, settings: Settings, devices: Iterable[str | None], keys: tuple[str, ...]
 ) -> str:
     where = " + ".join(sorted({name or "an unknown device" for name in devices}))
-    unusual = [f"{key}={value}" for key, value in changed(settings).items() if key.startswith(keys)]
+    unusual = [f"{key}={value}" for key, value in changed(settings).items() if _among(key, keys)]
     return ", ".join([what, *unusual, f"on {where}"])
+
+
+def _among(key: str, keys: tuple[str, ...]) -> bool:
+    return key in keys or f"{key.partition('.')[0]}." in keys

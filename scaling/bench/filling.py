@@ -23,7 +23,7 @@ def check_links(world: World, emulation: Emulation, record: Run) -> None:
     bits = 8 * data.nbytes * BUS_FACTORS["all_reduce"](world.size)
     best = 0.0
     for _ in range(4):
-        seconds = time_calls(world, [partial(dist.all_reduce, data)])
+        seconds = time_calls(world, [partial(dist.all_reduce, data)]).elapsed_s
         best = max(best, bits / world.control.agree(seconds, max))
         if best >= _FULL * rate:
             return

@@ -1,12 +1,14 @@
 """How many samples a point gets. Rank 0 decides for all: ranks that disagree would deadlock."""
 
 import math
+import time
 from collections.abc import Callable, Sequence
-from statistics import fmean
 
+from scaling.analysis.samples import over_ranks
 from scaling.config.settings import Sampling
 from scaling.records.intervals import relative_half_width
 from scaling.runtime.control import Control
+from scaling.runtime.timers import Timing
 
 _MOST_SAMPLES = 200  # bounds the size of a result
 
@@ -32,18 +34,24 @@ def samples_wanted(samples_s: Sequence[float], spent_s: float, settings: Samplin
 
 
 def take_samples(
-    sample: Callable[[], float], calls: int, control: Control, settings: Sampling
-) -> list[list[float]]:
-    """Each rank's samples, on rank 0. `sample` gives the mean time of `calls` calls."""
+    sample: Callable[[], Timing], control: Control, groups: list[list[int]], settings: Sampling
+) -> list[Timing]:
+    """This rank's samples. Every group goes on for as long as any group wants more."""
     by_rank: dict[int, list[float]] = {}
+    began = time.perf_counter()
 
     def decide(fresh: list[list[float]]) -> int:
         for rank, values in enumerate(fresh):
             by_rank.setdefault(rank, []).extend(values)
-        means = [fmean(each) for each in zip(*by_rank.values(), strict=True)]
-        return samples_wanted(means, sum(means) * calls, settings)
+        spent_s = time.perf_counter() - began
+        return max(
+            samples_wanted(over_ranks([by_rank[rank] for rank in members]), spent_s, settings)
+            for members in groups
+        )
 
-    wanted = settings.min_samples
+    taken, wanted = [], settings.min_samples
     while wanted:
-        wanted = control.agree([sample() for _ in range(wanted)], decide)
-    return list(by_rank.values())
+        fresh = [sample() for _ in range(wanted)]
+        taken += fresh
+        wanted = control.agree([each.elapsed_s for each in fresh], decide)
+    return taken

@@ -3,13 +3,27 @@
 import psutil
 import torch
 
-from scaling.config.settings import Sizes
+from scaling.bench.buffers import Buffers
+from scaling.config.settings import Settings, Sizes
 from scaling.errors import UsageError
 from scaling.records.units import format_size
 from scaling.runtime.world import World
 
 
-def requested_sizes(sizes: Sizes) -> list[int]:
+def counts_to_time(
+    world: World, settings: Settings, buffers: Buffers, notices: list[str]
+) -> list[int]:
+    sizes, limit = _requested(settings.sizes), largest_size(world)
+    counts = {buffers.count_for(size) for size in sizes if size <= limit}
+    if not counts - {0}:
+        cause = f"only {format_size(limit)} fit in memory" if sizes[0] > limit else "all round to 0"
+        raise UsageError(f"no size is left, as {cause}: change sizes.min and sizes.max")
+    if sizes[-1] > limit:
+        notices.append(f"sizes above {format_size(limit)} do not fit in memory: left out")
+    return sorted(counts - {0})  # nccl-tests prints a row for 0 too, and times nothing in it
+
+
+def _requested(sizes: Sizes) -> list[int]:
     if sizes.min > sizes.max:
         raise UsageError(
             f"sizes.min ({format_size(sizes.min)}) is above sizes.max ({format_size(sizes.max)}): "

@@ -5,6 +5,7 @@ log of its own.
 """
 
 import difflib
+import re
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -19,6 +20,7 @@ from scaling.config.overrides import flattened, key_of, parsed, written
 from scaling.config.settings import Settings
 from scaling.errors import UsageError
 from scaling.files import shipped
+from scaling.records.secrets import looks_secret
 
 _GROUPS = ("model", "device")
 
@@ -53,7 +55,12 @@ def _defaults() -> dict[str, Any]:
 def _checked(text: str) -> str:
     override, key = parsed(text), key_of(text)
     known = list(_defaults())
-    if key not in known:
+    if key.startswith("nccl"):
+        if not re.fullmatch(r"nccl\.(TORCH_)?NCCL_[A-Z0-9_]+", key):
+            raise UsageError(f"{key}: give the variable's whole name, as in nccl.NCCL_ALGO=Ring")
+        if looks_secret(key):
+            raise UsageError(f"{key} would be saved in the result: export the variable instead")
+    elif key not in known:
         near = [each for each in known if each.startswith(f"{key}.") or each.endswith(f".{key}")]
         near = near or difflib.get_close_matches(key, known, n=1)
         hint = f"did you mean {' or '.join(near)}?" if near else "--help lists the settings."
@@ -81,4 +88,5 @@ def _tree(overrides: tuple[str, ...]) -> Any:
 
 def settings_help() -> str:
     lines = [f"  {written(key, value)}" for key, value in _defaults().items()]
+    lines.append("  nccl.NCCL_...=VALUE, for any of NCCL's variables")
     return "\n".join(["Settings, with their defaults on a CPU:", *lines])

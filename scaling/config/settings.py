@@ -8,6 +8,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PlainValidator,
     PositiveFloat,
     PositiveInt,
     model_validator,
@@ -21,11 +22,40 @@ def _checked_rate(text: str) -> str:
     return text
 
 
+def _checked_group(value: object) -> object:
+    if value in ("world", "node", "rail") or (isinstance(value, int) and value > 1):
+        return value
+    raise ValueError("it should be world, node, rail, or a number of ranks from 2 up")
+
+
 Size = Annotated[int, BeforeValidator(parse_size)]
 Rate = Annotated[str, AfterValidator(_checked_rate)]
 Fabric = Literal["auto", "nvlink", "pcie", "infiniband", "ethernet"]
 Precision = Literal["auto", "fp32", "tf32", "bf16", "fp16"]
-Dtype = Literal["float64", "float32", "float16", "bfloat16", "int64", "int32", "int8", "uint8"]
+Dtype = Literal[
+    "float64",
+    "float32",
+    "float16",
+    "bfloat16",
+    "int64",
+    "int32",
+    "int8",
+    "uint8",
+    "float8_e4m3fn",
+    "float8_e5m2",
+]
+Op = Literal[
+    "all_reduce",
+    "all_gather",
+    "reduce_scatter",
+    "all_to_all",
+    "broadcast",
+    "reduce",
+    "gather",
+    "scatter",
+    "sendrecv",
+]
+Group = Annotated[str | int, PlainValidator(_checked_group)]
 
 
 class Section(BaseModel):
@@ -45,6 +75,10 @@ class Sampling(Section):
     min_samples: Annotated[int, Field(ge=2)]
     interval: Annotated[float, Field(ge=0, lt=1)]
     seconds: PositiveFloat
+
+
+class Links(Section):
+    between: Literal["auto", "ranks", "nodes"]
 
 
 class Model(Section):
@@ -130,11 +164,20 @@ class Settings(Section):
     placement: bool
     threads: PositiveInt
     fabric: Fabric
+    nccl: dict[str, str | None]
 
-    op: Literal["all_reduce"]
+    op: Op
     dtype: Dtype
+    reduction: Literal["sum", "prod", "min", "max", "avg"]
+    root: Annotated[int, Field(ge=0)]
+    in_place: bool | None
+    mode: Literal["pipelined", "isolated", "graph"]
+    group: Group
+    algorithms: bool
+    interference: bool
     sizes: Sizes
     sampling: Sampling
+    links: Links
 
     model: Model
     precision: Precision

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from scaling.records.machine import Connection, NcclLog, NetDevice
+from scaling.records.secrets import looks_secret
 
 COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 # Where a message stops: at the next one's "host:pid:thread [gpu]", if that cut in.
@@ -30,7 +31,6 @@ NVLS = re.compile(r"NVLS multicast support is (not )?available")
 NETWORK = re.compile(r"NCCL INFO Using network ([\w .+-]*\w)\s*$")
 PROVIDER = re.compile(r"NET/OFI Selected [Pp]rovider is ([\w;]+)(?:[\s,]|$)")
 VARIABLE = re.compile(r"NCCL INFO ([A-Z][A-Z0-9_]+) set (?:by environment )?to (.*\S)")
-SECRET = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|AUTH|(?<!_P)KEY")  # a PKEY is a partition
 
 DEVICE_LIST = re.compile(r"NET/(IB|Socket) ?: Using( \[\d+\].*)")
 # "[0]mlx5_0:1/IB", or for fused ports "[0]={[0] mlx5_0:1/IB, [1] mlx5_1:1/IB}".
@@ -120,6 +120,6 @@ def _devices(network: str, listed: str) -> Iterator[NetDevice]:
 
 
 def _note_variable(log: NcclLog, name: str, value: str) -> None:
-    if not SECRET.search(name) and not INTRUDER.search(value):
+    if not looks_secret(name) and not INTRUDER.search(value):
         # NCCL puts a full stop after a number.
         log.variables.setdefault(name, re.sub(r"^(-?\d+)\.$", r"\1", value))

@@ -1,36 +1,48 @@
-"""95% confidence intervals by Student's t."""
+"""Confidence intervals by Student's t, at 95% unless stated."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from statistics import fmean, variance
+from typing import Self
+
+
+@dataclass(frozen=True)
+class Mean:
+    value: float
+    relative_variance: float  # of the mean, over the mean squared
+    freedom: float
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> Self:
+        mean = fmean(values)
+        return cls(mean, variance(values) / len(values) / mean**2, len(values) - 1)
 
 
 def relative_half_width(values: Sequence[float]) -> float | None:
     """Half the interval of the mean, as a share of the mean. One value has no interval."""
     if len(values) < 2:
         return None
-    return _t(len(values) - 1) * math.sqrt(_relative_variance(values))
+    mean = Mean.of(values)
+    return _t(mean.freedom, 0.95) * math.sqrt(mean.relative_variance)
 
 
 def ratio_interval(above: Sequence[float], below: Sequence[float]) -> tuple[float, float] | None:
-    """The interval of mean(above) / mean(below): Welch's, on the ratio's logarithm."""
     if min(len(above), len(below)) < 2:
         return None
-    ratio = fmean(above) / fmean(below)
-    a, b = _relative_variance(above), _relative_variance(below)
-    if not a + b:
-        return ratio, ratio
-    freedom = (a + b) ** 2 / (a**2 / (len(above) - 1) + b**2 / (len(below) - 1))
-    spread = math.exp(_t(freedom) * math.sqrt(a + b))
+    return ratio_bounds(Mean.of(above), Mean.of(below), 0.95)
+
+
+def ratio_bounds(above: Mean, below: Mean, confidence: float) -> tuple[float, float]:
+    """Welch's interval, on the ratio's logarithm."""
+    ratio, total = above.value / below.value, above.relative_variance + below.relative_variance
+    doubt = sum(each.relative_variance**2 / each.freedom for each in (above, below))
+    width = _t(total**2 / doubt if doubt else math.inf, confidence) * math.sqrt(total)
+    spread = math.exp(min(width, 20))  # two launches and many points give absurd widths
     return ratio / spread, ratio * spread
 
 
-def _relative_variance(values: Sequence[float]) -> float:
-    """The variance of the mean, over the mean squared."""
-    return variance(values) / len(values) / fmean(values) ** 2
-
-
-def _t(freedom: float) -> float:
+def _t(freedom: float, confidence: float) -> float:
     from scipy.special import stdtrit  # slow to import, and most commands never need it
 
-    return float(stdtrit(freedom, 0.975))
+    return float(stdtrit(min(freedom, 1e6), (1 + confidence) / 2))

@@ -64,6 +64,20 @@ class Run(Record):
         return ", ".join(pair for pair in pairs if pair not in self.workload.split(", "))
 
 
+class Interference(Fields):
+    collective_alone_s: float
+    collective_together_s: float
+    matmul_alone_s: float
+    matmul_together_s: float
+
+    def slowdowns(self) -> tuple[float, float]:
+        """How many times longer the collective, and the matmul, takes beside the other."""
+        return (
+            self.collective_together_s / self.collective_alone_s,
+            self.matmul_together_s / self.matmul_alone_s,
+        )
+
+
 class Point(Fields):
     size_bytes: int
     count: int | None = None
@@ -77,6 +91,17 @@ class Point(Fields):
     algbw_bytes_per_s: float | None
     busbw_bytes_per_s: float | None
     wrong: int | None = None
+    time_interval: float | None = None
+    time_p50_s: float | None = None
+    time_p95_s: float | None = None
+    time_p99_s: float | None = None
+    fastest_rank_s: float | None = None
+    slowest_rank_s: float | None = None
+    enqueue_s: float | None = None
+    launch_bound: bool | None = None
+    algorithm: str | None = None
+    protocol: str | None = None
+    interference: Interference | None = None
     calls_per_sample: int | None = None
     samples_s: list[list[float]] | None = None
 

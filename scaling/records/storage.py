@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from scaling.errors import UsageError
 from scaling.files import replace_text
 from scaling.records.base import FORMAT, Record
+from scaling.records.links import Links
 from scaling.records.machine import NcclLog, Topology
 from scaling.records.runs import Collective, Run, Train
 
@@ -22,6 +23,7 @@ CAUSE = "error.txt"
 KINDS: dict[str, type[Record]] = {
     "collective": Collective,
     "train": Train,
+    "links": Links,
     "topology": Topology,
     "nccl_log": NcclLog,
 }

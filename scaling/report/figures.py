@@ -97,15 +97,18 @@ def bandwidth(sweeps: Sequence[Sweep]) -> Figure:
     families = grouped(linked, lambda each: (each.run.workload, each.run.varied(), each.run.origin))
     figure, all_axes = style.panels(len(families))
     for axes, family in zip(all_axes, families, strict=True):
-        counts = sorted({sweep.run.world_size for sweep in family})
+        kinds = sorted({(sweep.run.world_size, sweep.name) for sweep in family})
         for sweep in family:
             run = sweep.run
             points = [point for point in sweep.points if point.busbw_bytes_per_s]
-            label = f"{run.fabric or 'unknown fabric'}, {run.world_size} ranks, {run.origin}"
+            fabric = titled(run.fabric or "unknown fabric", sweep.name)
+            label = f"{fabric}, {run.world_size} ranks, {run.origin}"
             axes.plot(
                 [point.size_bytes for point in points],
                 [point.busbw_bytes_per_s or 0 for point in points],
-                marker=style.MARKERS[counts.index(run.world_size) % len(style.MARKERS)],
+                marker=style.MARKERS[
+                    kinds.index((run.world_size, sweep.name)) % len(style.MARKERS)
+                ],
                 markersize=5,
                 markerfacecolor="white" if run.oversubscribed else None,
                 label=label + f" ({CROWDED})" * bool(run.oversubscribed),

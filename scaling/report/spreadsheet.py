@@ -7,7 +7,8 @@ from typing import Any
 
 from scaling.analysis.efficiency import Curve
 from scaling.records.base import Record
-from scaling.records.runs import Collective, Point, Train
+from scaling.records.links import Links
+from scaling.records.runs import Collective, Interference, Point, Run
 
 Row = dict[str, Any]
 
@@ -17,7 +18,9 @@ _EFFICIENCY = [
     "oversubscribed",
 ]
 _RUN = ["id", "kind", "status", "origin", "workload", "fabric", "world_size", "nodes"]
-_POINT = [name for name in Point.model_fields if name != "samples_s"]
+_POINT = [name for name in Point.model_fields if name not in ("samples_s", "interference")]
+_POINT += Interference.model_fields
+_PAIR = ["between", "a", "b", "path", "latency_s", "bandwidth_bytes_per_s"]
 _TRAIN = ["step_time_s", "samples_per_s", "tokens_per_s", "mfu", "peak_memory_bytes"]
 
 
@@ -40,10 +43,15 @@ def runs_csv(records: Iterable[Record]) -> str:
     rows = []
     for record in records:
         if isinstance(record, Collective) and record.points:
-            rows += [dict(record) | dict(point) for point in record.points]
-        elif isinstance(record, Collective | Train):
+            rows += [
+                dict(record) | dict(point) | dict(point.interference or {})
+                for point in record.points
+            ]
+        elif isinstance(record, Links) and record.pairs:
+            rows += [dict(record) | dict(pair) for pair in record.pairs]
+        elif isinstance(record, Run):
             rows.append(dict(record))
-    return _csv([*_RUN, "op", *_POINT, *_TRAIN, "error"], rows)
+    return _csv([*_RUN, "op", *_POINT, *_TRAIN, *_PAIR, "error"], rows)
 
 
 def _csv(columns: Sequence[str], rows: Iterable[Row]) -> str:

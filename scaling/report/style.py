@@ -48,8 +48,8 @@ def panels(count: int) -> tuple[Figure, list[Axes]]:
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
 
 
-def set_title(axes: Axes, origin: str, text: str) -> None:
-    axes.set_title(textwrap.fill(f"{origin.upper()}: {text}", 58), loc="left")
+def set_title(axes: Axes, origin: str, text: str, width: int = 58) -> None:
+    axes.set_title(textwrap.fill(f"{origin.upper()}: {text}", width), loc="left")
 
 
 def empty(message: str) -> Figure:

@@ -84,7 +84,7 @@ def _bandwidth_row(sweep: Sweep) -> list[str]:
     run, summary = sweep.run, summarise(sweep.points)
     peak, half = summary.peak_busbw_bytes_per_s, summary.half_size_bytes
     return [
-        run.fabric or "unknown",
+        titled(run.fabric or "unknown", sweep.name),
         run.origin,
         f"{'*' * bool(run.oversubscribed)}{run.world_size}",
         cell(run.nodes),

@@ -2,9 +2,10 @@
 
 from scaling.analysis.sweep import summarise
 from scaling.messages import counted
+from scaling.records.links import Links
 from scaling.records.runs import Collective, Run, Train
 from scaling.records.units import format_bandwidth
-from scaling.report import sweep_text, train_text
+from scaling.report import links_text, sweep_text, train_text
 from scaling.report.console import cell, plain
 
 
@@ -33,6 +34,8 @@ def headline(run: Run) -> str:
         return plain(f"{run.status}: {run.error or 'not ended'}")
     if isinstance(run, Train):
         return f"{cell(run.samples_per_s, ',.1f')} samples/s"
+    if isinstance(run, Links):
+        return plain(" ".join(links_text.verdict_of(run)))
     peak = summarise(run.points).peak_busbw_bytes_per_s if isinstance(run, Collective) else None
     return f"peak busbw {format_bandwidth(peak)}" if peak else "ok"
 
@@ -54,7 +57,9 @@ def _closing(run: Run) -> list[str]:
         facts = sweep_text.facts_of(run)
     elif isinstance(run, Train) and run.samples_per_s:
         facts = train_text.facts_of(run)
-    lines = [f"{name:<24}{value}" for name, value in facts.items()]
+    lines = [f"{name:<23} {value}" for name, value in facts.items()]
+    if isinstance(run, Links):
+        lines += links_text.lines_of(run)
     if run.oversubscribed and not run.emulation:
         lines.append("note: more ranks than cores, so these times show the shortage of cores")
     lines += [f"warning: {warning}" for warning in run.warnings]

@@ -12,8 +12,9 @@ from scaling.analysis.efficiency import efficiency_curves
 from scaling.analysis.sweep import sweeps
 from scaling.files import replace_text
 from scaling.records.base import Record
+from scaling.records.links import Links
 from scaling.records.runs import Run
-from scaling.report import figures, spreadsheet, style, tables
+from scaling.report import figures, heat_map, links_text, spreadsheet, style, tables
 
 
 def write_report(records: Sequence[Record], out: Path, skipped: Sequence[str] = ()) -> list[Path]:
@@ -21,9 +22,11 @@ def write_report(records: Sequence[Record], out: Path, skipped: Sequence[str] = 
     out.mkdir(parents=True, exist_ok=True)
     curves, found = efficiency_curves(records), sweeps(records)
     replace_text(out / "efficiency.csv", spreadsheet.efficiency_csv(curves))
+    paired = [record for record in records if isinstance(record, Links) and record.pairs]
     drawn = {}
     with matplotlib.rc_context(style.RC):
         for name, figure in {
+            **({"links": heat_map.links(paired)} if paired else {}),
             "efficiency": figures.efficiency(curves),
             "throughput": figures.throughput(curves),
             "bandwidth": figures.bandwidth(found),
@@ -43,6 +46,7 @@ def write_report(records: Sequence[Record], out: Path, skipped: Sequence[str] = 
         images={name: base64.b64encode(path.read_bytes()).decode() for name, path in drawn.items()},
         efficiency=tables.efficiency_tables(curves),
         bandwidth=tables.bandwidth_tables(found),
+        links=[(run, links_text.verdict_of(run)) for run in paired],
         trouble=tables.trouble_tables(records),
         warnings=list(dict.fromkeys(warning for run in runs for warning in run.warnings)),
         skipped=skipped,

@@ -13,7 +13,8 @@ from scaling.errors import RunError
 from scaling.runtime.launch import Launch, meeting_point
 
 
-def connect(launch: Launch, timeout: timedelta) -> dist.Store:
+def connect(launch: Launch, timeout: timedelta, guest: bool) -> dist.Store:
+    """A guest was started by a rank, and meets the other guests in that run's store."""
     if launch.size == 1:
         return dist.HashStore()
     address, port = meeting_point(os.environ, launch)
@@ -22,14 +23,15 @@ def connect(launch: Launch, timeout: timedelta) -> dist.Store:
         store = dist.TCPStore(
             address,
             port,
-            is_master=launch.rank == 0 and not hosted_by_torchrun,
+            is_master=launch.rank == 0 and not hosted_by_torchrun and not guest,
             timeout=timeout,
             wait_for_workers=False,
         )
     except dist.DistError as error:
         raise RunError(f"cannot meet the other ranks at {address}:{port}: {error}") from None
     # torchrun's store outlives a restart of its workers, and holds their old keys.
-    return dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return dist.PrefixStore(f"{attempt}/{'guests' if guest else 'ranks'}", store)
 
 
 class Control:

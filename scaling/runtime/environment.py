@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from scaling import __version__
+from scaling.records.secrets import looks_secret
 
 _ALLOWED = re.compile(
     r"(NCCL|TORCH_NCCL|GLOO)_\w+|FI_(PROVIDER|EFA_\w+)|(OMP|MKL)_NUM_THREADS"
@@ -17,14 +18,13 @@ _ALLOWED = re.compile(
     r"|PYTORCH_(CUDA_)?ALLOC_CONF|TORCH_DIST_USE_NCCL2"
     r"|SLURM_(JOB_ID|JOB_PARTITION|JOB_NODELIST|CPUS_PER_TASK|GPUS_ON_NODE|RESTART_COUNT)"
 )
-_SECRET = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|AUTH|JWT|(?<!_P)KEY")  # a PKEY is a partition
 
 
 def allowed_variables(variables: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
         for name, value in sorted(variables.items())
-        if _ALLOWED.fullmatch(name) and not _SECRET.search(name.upper())
+        if _ALLOWED.fullmatch(name) and not looks_secret(name)
     }
 
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 
@@ -42,12 +43,19 @@ def timer_for(device: torch.device) -> HostTimer | CudaTimer:
     return CudaTimer() if device.type == "cuda" else HostTimer()
 
 
-def time_calls(world: World, calls: Sequence[Callable[[], object]]) -> float:
-    """The mean time of calls that are queued back to back, from a barrier."""
+class Timing(NamedTuple):
+    elapsed_s: float
+    host_s: float  # until the last call returned; on a GPU, the time spent queueing
+
+
+def time_calls(world: World, calls: Sequence[Callable[[], object]]) -> Timing:
+    """Calls that are queued back to back, from a barrier."""
     timer = timer_for(world.device)
     world.barrier()
     timer.mark()
+    began = time.perf_counter()
     for call in calls:
         call()
+    host_s = time.perf_counter() - began
     timer.mark()
-    return timer.intervals()[0] / len(calls)
+    return Timing(timer.intervals()[0], host_s)

@@ -26,13 +26,13 @@ from scaling.runtime.launch import Launch, meeting_point
 class World:
     """Made in three steps, each taken by every rank: construct, `meet`, `start`."""
 
-    def __init__(self, launch: Launch, timeout_s: float) -> None:
+    def __init__(self, launch: Launch, timeout_s: float, guest: bool = False) -> None:
         self.launch = launch
         self.rank, self.size = launch.rank, launch.size
         self.host = socket.gethostname()
-        self._timeout = timedelta(seconds=timeout_s)
-        self._store = connect(launch, self._timeout)
-        self.control = Control(self._store, launch, self._timeout)
+        self.timeout = timedelta(seconds=timeout_s)
+        self._store = connect(launch, self.timeout, guest)
+        self.control = Control(self._store, launch, self.timeout)
         self.topology = discover()
         self.device = torch.device("cpu")
         self.devices: list[Device] = []  # each kind that any rank has
@@ -66,7 +66,7 @@ class World:
         def decide(sent: list[Any]) -> Any:
             arrivals = [roster.Arrival(**each) for each in sent]
             seats = [each.seat for each in arrivals]
-            may_share = os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
+            may_share = (os.environ | settings.nccl).get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
             return (
                 roster.refusal(arrivals, settings.device, may_share),
                 roster.unused_gpus(arrivals),
@@ -104,20 +104,22 @@ class World:
         )
         self.ranks = [Rank(**each) for each in self.control.agree(rank.model_dump())]
 
-    def start(self, settings: Settings, out: Path) -> float:
+    def start(self, settings: Settings, out: Path | None) -> float:
         """Start the process group, and return the seconds that it took."""
         if self.on_gpu:
+            os.environ.update(fabrics.steering(settings.fabric, self.topology, self.nodes))
+        os.environ.update({name: text for name, text in settings.nccl.items() if text is not None})
+        if self.on_gpu and out:
             self.nccl_log = out.resolve() / "nccl" / f"rank{self.rank}.log"
             self.nccl_log.parent.mkdir(parents=True, exist_ok=True)
             os.environ.update(fabrics.logging_variables(self.nccl_log))
-            os.environ.update(fabrics.steering(settings.fabric, self.topology, self.nodes))
         began = time.perf_counter()
         dist.init_process_group(
             self.backend,
             store=dist.PrefixStore("group", self._store),
             rank=self.rank,
             world_size=self.size,
-            timeout=self._timeout,
+            timeout=self.timeout,
             device_id=self.device if self.on_gpu else None,
         )
         self.barrier()

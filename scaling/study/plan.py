@@ -124,6 +124,7 @@ def _runs(plan: Plan, part: Part, fixed: list[str], variant: Sequence[str]) -> I
     counts = settings.study.ranks or launcher.default_ranks(settings)
     if not settings.study.ranks and part.program != "train":
         counts = [ranks for ranks in counts if ranks > 1] or counts  # one rank uses no link
+        counts = counts[-1:] if part.program == "links" else counts
     asked = any(key_of(each) == "fabric" for each in [*fixed, *variant])
     fabrics = [settings.fabric] if asked else settings.study.fabrics or [settings.fabric]
     values = {key_of(each): str(parsed(each).value()) for each in variant}

@@ -1,0 +1,46 @@
+"""Times each size with the harness and then with a bare loop, in the same placed processes.
+
+Launches differ from each other by more than the harness could cost, so the two alternate here.
+"""
+
+import json
+import os
+import sys
+import time
+from statistics import median
+
+import torch
+import torch.distributed as dist
+
+from scaling.analysis.blank import blank_record
+from scaling.bench import collectives
+from scaling.config.assignment import Assignment
+from scaling.config.compose import load_settings
+from scaling.runtime.launch import identify
+from scaling.runtime.world import World
+
+settings = load_settings(sys.argv[2:])
+world = World(identify(os.environ), settings.timeout)
+world.meet(settings)
+world.start(settings, None)
+ratios = {}
+for _ in range(int(sys.argv[1])):
+    record = blank_record("allreduce", settings, Assignment(), world.devices, world.size)
+    for _ in collectives.measure(world, settings, record):
+        point = record.points[-1] if record.points else None
+        mine = point and (point.count, point.calls_per_sample * len(point.samples_s[0]))
+        count, calls = world.control.agree(mine, lambda everyone: everyone[0])
+        tensor = torch.zeros(count, device=world.device)
+        dist.all_reduce(tensor)
+        world.barrier()
+        began = time.perf_counter()
+        for _ in range(calls):
+            dist.all_reduce(tensor)
+        if world.on_gpu:
+            torch.cuda.synchronize()
+        bare_s = (time.perf_counter() - began) / calls
+        if point:
+            ratios.setdefault(point.size_bytes, []).append(point.time_s / bare_s)
+if world.rank == 0:
+    print(json.dumps({size: median(found) for size, found in ratios.items()}))
+world.close()

@@ -1,0 +1,189 @@
+"""Before against after, point by point. The unit of evidence is the launch, not the sample."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean, stdev
+from typing import Any, Literal
+
+from scaling.analysis.grouping import grouped
+from scaling.analysis.samples import over_ranks
+from scaling.config.overrides import flattened
+from scaling.records.intervals import Mean, ratio_bounds
+from scaling.records.links import Links
+from scaling.records.runs import Collective, Run, Train
+from scaling.records.units import format_size
+
+Verdict = Literal["faster", "slower", "same", "inconclusive"]
+
+# One launch cannot show how launches vary. They are taken to vary as much as its samples do, and
+# by at least this share.
+_LEAST_SPREAD = 0.02
+
+
+@dataclass(frozen=True)
+class _Timing:
+    """One point of one launch."""
+
+    what: str  # has to match
+    details: tuple[
+        tuple[str, Any], ...
+    ]  # may differ, the last ones first, if nothing matches better
+    seconds: float
+    samples_s: Sequence[float] = ()
+
+
+@dataclass(frozen=True)
+class Change:
+    point: str
+    verdict: Verdict
+    before_s: float
+    after_s: float
+    time_ratio: float
+    time_ratio_range: tuple[float, float]
+    launches: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Difference:
+    name: str
+    before: list[str]
+    after: list[str]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    changes: list[Change]
+    unmatched: tuple[int, int]  # points on one side only
+
+
+def compare(before: Iterable[Run], after: Iterable[Run], tolerance: float) -> Comparison:
+    pairs, left = _matched(_points(before), _points(after))
+    # Bonferroni: were all points unchanged, 19 comparisons in 20 would flag none of them.
+    confidence = 1 - 0.05 / max(1, len(pairs))
+    names = _names([old[0] for old, _ in pairs])
+    changes = []
+    for name, (old, new) in zip(names, pairs, strict=True):
+        below, above = _mean(old), _mean(new)
+        ratio, bounds = above.value / below.value, ratio_bounds(above, below, confidence)
+        verdict = _verdict(ratio, bounds, 1 + tolerance)
+        changes.append(
+            Change(name, verdict, below.value, above.value, ratio, bounds, (len(old), len(new)))
+        )
+    return Comparison(changes, left)
+
+
+def _verdict(ratio: float, bounds: tuple[float, float], limit: float) -> Verdict:
+    if bounds[0] > 1 and ratio > limit:
+        return "slower"
+    if bounds[1] < 1 and ratio < 1 / limit:
+        return "faster"
+    return "same" if 1 / limit <= bounds[0] and bounds[1] <= limit else "inconclusive"
+
+
+def _mean(launches: list[_Timing]) -> Mean:
+    if len(launches) > 1:
+        return Mean.of([each.seconds for each in launches])
+    samples = launches[0].samples_s
+    spread = stdev(samples) / fmean(samples) if len(samples) > 1 else 0
+    return Mean(launches[0].seconds, max(spread, _LEAST_SPREAD) ** 2, math.inf)
+
+
+def _points(runs: Iterable[Run]) -> list[list[_Timing]]:
+    timings = [timing for run in runs if run.status != "failed" for timing in _timings(run)]
+    return grouped(timings, lambda timing: (timing.what, timing.details))
+
+
+def _timings(run: Run) -> Iterator[_Timing]:
+    ranks = f"{run.world_size} ranks"
+    shared = (
+        ("nodes", run.nodes),
+        ("", run.varied()),
+        ("", run.fabric),
+        ("", run.workload),
+        ("", run.origin),
+    )
+    if isinstance(run, Train) and run.samples_per_s:
+        # For each sample, so that another batch size can be compared too.
+        steps = over_ranks(run.samples_s or [])
+        yield _Timing(f"train, {ranks}, a sample", shared, 1 / run.samples_per_s, steps)
+    elif isinstance(run, Collective):
+        for point in run.points:
+            if point.time_s and point.size_bytes and not point.wrong:
+                place = {True: "in place", False: "out of place", None: None}[point.in_place]
+                own = [("", each) for each in (point.dtype, point.reduction, point.group, place)]
+                size = f"{format_size(point.size_bytes)} ({point.size_bytes})"
+                what = f"{run.op or 'unknown collective'}, {ranks}, {size}"
+                samples = over_ranks(point.samples_s or [])
+                yield _Timing(what, (*own, ("root", point.root), *shared), point.time_s, samples)
+    elif isinstance(run, Links):
+        for pair in run.pairs:
+            what = f"links, {pair.between} {pair.a} and {pair.b}, a megabyte"
+            samples = pair.samples_s["a_to_b"]
+            yield _Timing(what, shared, 1e6 / pair.bandwidth_bytes_per_s, samples)
+
+
+def _matched(
+    before: list[list[_Timing]], after: list[list[_Timing]]
+) -> tuple[list[tuple[list[_Timing], list[_Timing]]], tuple[int, int]]:
+    """What was changed is usually the point of comparing, so details may differ. But a point is
+    paired only where it has exactly one counterpart.
+    """
+    sides = [dict(enumerate(before)), dict(enumerate(after))]
+    pairs = {}
+    for kept in range(max((len(each[0].details) for each in before), default=0), -1, -1):
+        candidates: dict[object, tuple[list[int], list[int]]] = {}
+        for side, points in enumerate(sides):
+            for index, (first, *_) in points.items():
+                candidates.setdefault((first.what, first.details[:kept]), ([], []))[side].append(
+                    index
+                )
+        for old, new in candidates.values():
+            if len(old) == len(new) == 1:
+                pairs[old[0]] = sides[0].pop(old[0]), sides[1].pop(new[0])
+    return [pairs[index] for index in sorted(pairs)], (len(sides[0]), len(sides[1]))
+
+
+def _names(points: list[_Timing]) -> list[str]:
+    """Each point's name has the details that set it apart from others of its kind and size."""
+    alike = {each[0].what: each for each in grouped(points, lambda point: point.what)}
+    names = []
+    for point in points:
+        telling = [
+            f"{label} {value}".strip()
+            for at, (label, value) in enumerate(point.details)
+            if value and any(other.details[at][1] != value for other in alike[point.what])
+        ]
+        names.append(", ".join([point.what.partition(" (")[0], *telling]))
+    return names
+
+
+def differences(before: Sequence[Run], after: Sequence[Run]) -> list[Difference]:
+    """What differs in config, versions, environment and hardware, where both sides recorded it."""
+    sides = [[_facts(run) for run in runs] for runs in (before, after)]
+    recorded = set.intersection(
+        *({name.partition(".")[0] for facts in side for name in facts} for side in sides)
+    )
+    found = []
+    for name in sorted({name for side in sides for facts in side for name in facts}):
+        old, new = (sorted({str(facts.get(name, "unset")) for facts in side}) for side in sides)
+        if old != new and name.partition(".")[0] in recorded and name not in _ALWAYS_DIFFERENT:
+            found.append(Difference(name, old, new))
+    return found
+
+
+_ALWAYS_DIFFERENT = ("config.out", "environment.variables.SLURM_JOB_ID")
+
+
+def _facts(run: Run) -> dict[str, Any]:
+    facts = {
+        "origin": run.origin,
+        "fabric": run.fabric,
+        "backend": run.backend,
+        "config": run.config,
+        "environment": run.environment,
+        "hosts": " ".join(sorted({rank.host for rank in run.ranks or []})),
+        "devices": " + ".join(sorted({rank.device_name or "" for rank in run.ranks or []})),
+        "driver": " ".join(sorted({node.driver_version or "" for node in run.topology or []})),
+    }
+    return flattened({name: value for name, value in facts.items() if value})

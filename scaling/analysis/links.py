@@ -1,0 +1,104 @@
+"""Who is slow in a `links` run. Each is judged against its peers, so even slowness goes unseen."""
+
+from collections import Counter
+from collections.abc import Sequence
+from statistics import median, median_high
+
+from scaling.analysis.grouping import grouped
+from scaling.records.links import Links, Pair, Suspect
+from scaling.records.units import format_bandwidth
+
+SLOW_LINK = 0.8
+_SLOW_GPU = 0.9
+_SLOW_CPU = 0.6  # whatever else runs on the host moves a core's speed by a third
+_MOST_OF_ITS_LINKS = 0.75
+
+
+def shares(pairs: Sequence[Pair]) -> list[tuple[Pair, float]]:
+    """Each pair's bandwidth against that of a healthy pair with its path, where there are others.
+
+    Healthy is the upper quartile: one slow rank of four slows half of all pairs.
+    """
+    found = []
+    for alike in grouped(pairs, lambda pair: (pair.between, pair.path)):
+        rates = sorted(pair.bandwidth_bytes_per_s for pair in alike)
+        healthy = rates[len(rates) * 3 // 4]
+        if len(alike) > 1:
+            found += [(pair, pair.bandwidth_bytes_per_s / healthy) for pair in alike]
+    return found
+
+
+def suspects(record: Links) -> list[Suspect]:
+    found = []
+    for judged in grouped(shares(record.pairs), lambda each: each[0].between):
+        # A rank or node that is slow to nearly all others explains those links.
+        while (end := _worst_end(judged)) is not None:
+            own = [each for each in judged if end in (each[0].a, each[0].b)]
+            judged = [each for each in judged if end not in (each[0].a, each[0].b)]
+            found.append(_suspect(record, [end], own))
+        slow = [each for each in judged if each[1] < SLOW_LINK]
+        found += [_suspect(record, [each[0].a, each[0].b], [each]) for each in slow]
+    return found + _slow_compute(record)
+
+
+def _worst_end(judged: list[tuple[Pair, float]]) -> int | None:
+    links = Counter(end for pair, _ in judged for end in (pair.a, pair.b))
+    slow = Counter(end for pair, share in judged if share < SLOW_LINK for end in (pair.a, pair.b))
+    return next(
+        (
+            end
+            for end, count in slow.most_common()
+            if count >= max(2, _MOST_OF_ITS_LINKS * links[end])
+        ),
+        None,
+    )
+
+
+def _suspect(record: Links, ends: list[int], own: list[tuple[Pair, float]]) -> Suspect:
+    everyone = record.ranks or []
+    if own[0][0].between == "ranks":
+        ranks, hosts = ends, [everyone[end].host for end in ends]
+        names = [f"rank {rank} on {host}" for rank, host in zip(ranks, hosts, strict=True)]
+    else:
+        hosts = [record.hosts()[end] for end in ends]
+        ranks = [rank.rank for rank in everyone if rank.host in hosts]
+        alone = len(ranks) == len(hosts)
+        names = [f"node {host}" + f" (rank {ranks[at]})" * alone for at, host in enumerate(hosts)]
+    share = median(share for _, share in own)
+    rate = format_bandwidth(median(pair.bandwidth_bytes_per_s for pair, _ in own))
+    speed = f"{rate}, {share:.0%} of what like pairs reach"
+    if len(ends) == 2:
+        message = f"the link between {names[0]} and {names[1]} is slow: {speed}"
+        return Suspect(kind="link", ranks=ranks, hosts=hosts, share=share, message=message)
+    return Suspect(
+        kind="rank" if own[0][0].between == "ranks" else "node",
+        ranks=ranks,
+        hosts=hosts,
+        share=share,
+        message=f"{names[0]} is slow on its links: {speed}",
+    )
+
+
+def _slow_compute(record: Links) -> list[Suspect]:
+    if not record.matmul_flops_per_s or record.oversubscribed:  # ranks took turns on the cores
+        return []
+    found = []
+    for alike in grouped(record.ranks or [], lambda rank: rank.device_name):
+        usual = median_high(record.matmul_flops_per_s[rank.rank] for rank in alike)
+        for rank in alike:
+            share = record.matmul_flops_per_s[rank.rank] / usual
+            if share < (_SLOW_CPU if rank.device == "cpu" else _SLOW_GPU):
+                message = (
+                    f"rank {rank.rank} on {rank.host} ({rank.gpu_uuid or rank.device}) is slow at "
+                    f"matrix products: {share:.0%} of the median"
+                )
+                found.append(
+                    Suspect(
+                        kind="compute",
+                        ranks=[rank.rank],
+                        hosts=[rank.host],
+                        share=share,
+                        message=message,
+                    )
+                )
+    return found

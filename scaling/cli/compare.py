@@ -1,0 +1,99 @@
+"""scaling compare"""
+
+import json
+import sys
+from collections import Counter
+from dataclasses import asdict
+
+import click
+
+from scaling.analysis.comparison import Change, Comparison, Difference, compare, differences
+from scaling.cli.options import json_option
+from scaling.errors import UsageError
+from scaling.readers import paths
+from scaling.records.runs import Run
+from scaling.records.units import format_time
+from scaling.report.console import plain, print_table
+
+
+@click.command()
+@click.argument("before")
+@click.argument("after")
+@click.option(
+    "--tolerance",
+    type=click.FloatRange(0, 1, max_open=True),
+    default=0.05,
+    show_default=True,
+    help="The change in time, as a share, that counts as the same.",
+)
+@json_option
+def command(before: str, after: str, tolerance: float, as_json: bool) -> None:
+    """Say for each point whether AFTER is faster, slower, the same, or that it cannot be told.
+
+    The exit status is 1 if any point is slower, or a run in AFTER did not end well.
+    """
+    old, new = (
+        [each for each in paths.read([at]) if isinstance(each, Run)] for at in (before, after)
+    )
+    found = compare(old, new, tolerance)
+    unwell = [run for run in new if run.status != "ok"]
+    if not found.changes and not unwell:
+        raise UsageError(
+            f"no point of {before} has exactly one counterpart in {after}: both need the same "
+            "program, op, rank count and sizes"
+        )
+    notes = _notes(found, unwell)
+    different = differences(old, new)
+    if as_json:
+        parts = {"points": map(asdict, found.changes), "differences": map(asdict, different)}
+        print(
+            json.dumps(
+                {name: list(each) for name, each in parts.items()} | {"notes": notes}, indent=1
+            )
+        )
+    else:
+        _print(found, different, notes)
+    sys.exit(int(bool(unwell) or any(change.verdict == "slower" for change in found.changes)))
+
+
+def _notes(found: Comparison, unwell: list[Run]) -> list[str]:
+    notes = [
+        f"AFTER has a {run.status} run: {run.error or run.id or run.workload}" for run in unwell
+    ]
+    if any(found.unmatched):
+        notes.append(
+            "Not compared, having no counterpart or several: "
+            f"{found.unmatched[0]} points of BEFORE and {found.unmatched[1]} of AFTER."
+        )
+    if any(min(change.launches) == 1 for change in found.changes):
+        notes.append(
+            "Weak evidence: one launch cannot show how much launches vary, so that was guessed "
+            "from its samples. Use three or more a side (study.repeats)."
+        )
+    return notes
+
+
+def _print(found: Comparison, different: list[Difference], notes: list[str]) -> None:
+    headers = ["point", "verdict", "before", "after", "time", "interval", "launches"]
+    print_table(headers, map(_row, found.changes), left=2)
+    if different:
+        print()
+        rows = [[each.name, ", ".join(each.before), ", ".join(each.after)] for each in different]
+        print_table(["what differs", "before", "after"], rows, left=3)
+    verdicts = Counter(change.verdict for change in found.changes)
+    print("\n" + ", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common()))
+    for note in notes:
+        print(plain(note))
+
+
+def _row(change: Change) -> list[str]:
+    low, high = change.time_ratio_range
+    return [
+        change.point,
+        change.verdict,
+        format_time(change.before_s),
+        format_time(change.after_s),
+        f"{change.time_ratio - 1:+.1%}",
+        f"{low - 1:+.1%} to {high - 1:+.1%}" if high < 100 * low else "too wide to tell",
+        "{} and {}".format(*change.launches),
+    ]

@@ -1,0 +1,54 @@
+"""The bandwidth between every two ranks or nodes, as a figure."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from scaling.analysis.grouping import grouped
+from scaling.records.links import Links, Pair
+from scaling.report import style
+
+_MOST_PANELS = 9
+_MOST_LABELLED = 10
+
+
+def links(runs: Sequence[Links]) -> Figure:
+    """Runs that name someone come first, so that they are never among those left out."""
+    ordered = sorted(runs, key=lambda run: not run.suspects)
+    maps = [(run, each) for run in ordered for each in grouped(run.pairs, lambda p: p.between)]
+    figure, panels = style.panels(min(len(maps), _MOST_PANELS))
+    for axes, (run, pairs) in zip(panels, maps, strict=False):
+        _draw(figure, axes, run, pairs)
+    if len(maps) > _MOST_PANELS:
+        figure.suptitle(f"{_MOST_PANELS} of {len(maps)} maps")
+    return figure
+
+
+def _draw(figure: Figure, axes: Axes, run: Links, pairs: list[Pair]) -> None:
+    count, between = 1 + max(pair.b for pair in pairs), pairs[0].between
+    rates = np.full((count, count), np.nan)
+    for pair in pairs:
+        rates[pair.a, pair.b] = pair.a_to_b_bytes_per_s
+        rates[pair.b, pair.a] = pair.b_to_a_bytes_per_s
+    most = np.nanmax(rates)
+    # From zero, so that a healthy machine looks even and its noise does not look like a fault.
+    image = axes.imshow(rates, vmin=0, cmap="cividis", interpolation="nearest")
+    figure.colorbar(image, ax=axes, format=EngFormatter(unit="B/s"), label="bandwidth", shrink=0.9)
+    if count <= _MOST_LABELLED:
+        scale = 1000 ** (int(np.log10(most)) // 3)
+        for (row, column), rate in np.ndenumerate(rates):
+            if not np.isnan(rate):
+                ink = "black" if rate > 0.6 * most else "white"
+                text = f"{rate / scale:.3g}"
+                axes.text(column, row, text, ha="center", va="center", color=ink, fontsize=8)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(_MOST_LABELLED, integer=True))
+    if between == "nodes" and count <= _MOST_LABELLED:
+        axes.set_xticks(range(count), run.hosts()[:count], rotation=45, ha="right")
+        axes.set_yticks(range(count), run.hosts()[:count])
+    axes.grid(False)
+    axes.set(xlabel=f"to {between[:-1]}", ylabel=f"from {between[:-1]}")
+    style.set_title(axes, run.origin, run.workload, width=42)

@@ -1,0 +1,15 @@
+import pytest
+
+from scaling.analysis.samples import timing_fields
+
+
+def test_the_mean_is_over_ranks_and_percentiles_follow_the_slowest():
+    fields = timing_fields([[1.0] * 100, [float(each) for each in range(1, 101)]], None)
+    assert fields["time_s"] == pytest.approx(25.75)
+    assert (fields["time_p50_s"], fields["time_p95_s"], fields["time_p99_s"]) == (51, 95, 99)
+    assert (fields["fastest_rank_s"], fields["slowest_rank_s"]) == (1, 50.5)
+
+
+@pytest.mark.parametrize(("enqueue_s", "bound"), [(39e-6, True), (10e-6, False), (None, None)])
+def test_a_row_is_launch_bound_when_queueing_takes_about_as_long(enqueue_s, bound):
+    assert timing_fields([[40e-6, 40e-6]], enqueue_s)["launch_bound"] is bound
