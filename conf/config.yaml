@@ -29,7 +29,7 @@ sampling:
   calls: 20
   min_samples: 5
   interval: 0.05
-  seconds: 0.5
+  seconds: 1.0
 links:
   between: auto
 

@@ -135,15 +135,12 @@ def _label(world: World, settings: Settings, record: Run) -> None:
 
 
 def _cause(error: Exception, world: World) -> str:
-    """Also shows the error, on ranks other than 0, whose account a launcher may cut short."""
     cause = str(error)
     if not isinstance(error, RunError):
         what = "ran out of memory" if _out_of_memory(error) else f"failed: {type(error).__name__}"
         cause = f"rank {world.rank} on {world.host} {what}: {cause.strip().partition(chr(10))[0]}"
         if not isinstance(error, RuntimeError | OSError | MemoryError):  # a bug, not a fault
             traceback.print_exception(error)
-    if world.rank:
-        say(f"error: {cause}")
     return cause
 
 
