@@ -3,6 +3,7 @@
 # It finds a Python that has the testbed, which then starts the node's ranks.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
+host=$(uname -n)
 
 fail() {
   echo "error: $*" >&2
@@ -17,12 +18,12 @@ else
   python=python3
 fi
 version=$("$python" -c 'import sys; print("%d.%d" % sys.version_info[:2])' 2>/dev/null) ||
-  fail "$python does not start on $HOSTNAME: name a Python that every node has in SCALING_PYTHON"
+  fail "$python does not start on $host: name a Python that every node has in SCALING_PYTHON"
 
 packages=${SCALING_BUNDLE:-$root}/packages
 if [[ -n ${SCALING_BUNDLE:-} || -d $packages ]]; then
   [[ -d $packages/$version ]] ||
-    fail "$HOSTNAME has Python $version, and $packages has nothing for it:" \
+    fail "$host has Python $version, and $packages has nothing for it:" \
       "run scaling bundle --python $version"
   export PYTHONPATH=$packages/$version${PYTHONPATH:+:$PYTHONPATH}
 fi
@@ -30,7 +31,7 @@ fi
 missing=$("$python" -c 'from importlib.util import find_spec
 print(*(name for name in ("torch", "hydra", "scaling") if not find_spec(name)), sep=", ")')
 [[ -z $missing ]] ||
-  fail "$python on $HOSTNAME cannot import $missing: activate the environment that has the" \
+  fail "$python on $host cannot import $missing: activate the environment that has the" \
     "testbed before you submit, or name its Python in SCALING_PYTHON"
 
 # A container may run under a UID with no name and no home, and torch and matplotlib need both.

@@ -1,7 +1,5 @@
 """A job's way through its programs. Node 0 leads: it starts each one, and has the last word."""
 
-import os
-import socket
 import time
 from collections.abc import Sequence
 from multiprocessing.connection import Connection, wait
@@ -17,7 +15,7 @@ from scaling.config.overrides import written
 from scaling.errors import UsageError
 from scaling.messages import counted, say
 from scaling.node import peers
-from scaling.node.place import Place
+from scaling.node.place import Place, node_name
 from scaling.node.ranks import Outcome, Ranks
 from scaling.readers import job_log
 from scaling.records import storage
@@ -52,7 +50,7 @@ class Job:
         self._count = self._settings.study.ranks_per_node or usual
         self._runs: list[Run] = []
         self._others: dict[Connection, peers.Hello] = {}
-        host = os.environ.get("SCALING_NODE_NAME") or socket.gethostname()
+        host = node_name()
         self._hello = peers.Hello(place=place, host=host, ranks=self._count)
         say(job_log.greeting(place.index, place.nodes, host, counted(self._count, "rank")))
 
@@ -88,10 +86,10 @@ class Job:
                     self._print_results()  # in case the pod does not live to the end
                 if status := self._run(program, out / program if self._programs[1:] else out):
                     break
-            if self._runs and not Assignment.received().study:
-                self._report(out)
         finally:
             self._tell(Order(results=self._print_results()))
+        if self._runs and not Assignment.received().study:
+            self._report(out)
         return status
 
     def _run(self, program: str, folder: Path) -> int:

@@ -3,7 +3,6 @@
 import logging
 import multiprocessing
 import signal
-import socket
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -16,7 +15,7 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from scaling.node import peers
-from scaling.node.place import Place
+from scaling.node.place import Place, node_name
 from scaling.records import storage
 
 _GRACE_S = 10
@@ -47,7 +46,7 @@ class Ranks:
         theirs.close()
 
     def outcome(self) -> Outcome:
-        lost = Outcome(status=1, cause=f"torchrun on {socket.gethostname()} died", killed=True)
+        lost = Outcome(status=1, cause=f"torchrun on {node_name()} died", killed=True)
         return peers.receive(self.link, Outcome) or lost
 
     def end(self) -> None:
@@ -67,7 +66,7 @@ class Ranks:
 def _agent(arguments: list[str], folder: Path, link: Connection) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     logging.disable(logging.ERROR)  # torchrun's account of a failure buries the ranks' own
-    host, outcome = socket.gethostname(), Outcome()
+    host, outcome = node_name(), Outcome()
     try:
         torchrun.run(torchrun.parse_args(arguments))
     except ChildFailedError as error:

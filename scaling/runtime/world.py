@@ -30,6 +30,7 @@ class World:
         self.launch = launch
         self.rank, self.size = launch.rank, launch.size
         self.host = socket.gethostname()
+        self.node = os.environ.get("SCALING_NODE_NAME")
         self.timeout = timedelta(seconds=timeout_s)
         self._store = connect(launch, self.timeout, guest)
         self.control = Control(self._store, launch, self.timeout)
@@ -93,7 +94,7 @@ class World:
         rank = Rank(
             rank=self.rank,
             host=self.host,
-            node=os.environ.get("SCALING_NODE_NAME"),
+            node=self.node,
             device=str(self.device),
             device_name=own.device.name,
             gpu_uuid=own.gpu_uuid,
@@ -150,7 +151,7 @@ class World:
         return roster.Arrival(
             seat=placement.Seat(
                 machine=cores.machine_id(),
-                host=self.host,
+                host=self.node or self.host,
                 allowed=cores.allowed_cores(),
                 quota=cores.cpu_quota(),
                 near_gpu=near if self.on_gpu else None,

@@ -68,7 +68,7 @@ def test_the_job_runs_and_any_pods_log_has_its_results(kubernetes, tmp_path):
     # The pods were granted GPUs that this torch cannot use.
     lines = log.splitlines()
     assert any("this run is on the CPU" in line for line in lines[:5]), log
-    assert "this run is on the CPU" in lines[-1], log
+    assert lines[-1].startswith("warning: node"), log
 
 
 def test_a_failed_job_keeps_its_results_and_the_cause(kubernetes, network, tmp_path):

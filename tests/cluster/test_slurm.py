@@ -1,9 +1,13 @@
+import platform
+import subprocess
+import sys
 import time
 
 import pytest
 
 from tests.cluster.network import NODES, until
 from tests.cluster.slurm import Slurm
+from tests.cluster.stock import stock_python
 from tests.cluster.studies import AWKWARD, ENDLESS, SHORT, TWO_NODES, Study, kill_ranks, results
 
 pytestmark = pytest.mark.cluster
@@ -46,16 +50,30 @@ def test_the_script_as_typed_measures_two_nodes(slurm, clone):
     assert runs[0]["config"]["sizes"]["max"] == 16 * 2**20
 
 
-def test_flags_and_awkward_overrides_from_another_folder(slurm, clone, tmp_path):
+@pytest.mark.parametrize("gpus", ["--gpus-per-node=2", "--gres=gpu:2"])
+def test_flags_and_awkward_overrides_from_another_folder(slurm, clone, tmp_path, gpus):
     script = clone / "slurm/single_node.sh"
-    job = submit(
-        slurm, tmp_path, "--gpus-per-node=2", script, "allreduce", *SHORT, f"out=in {AWKWARD}"
-    )
+    job = submit(slurm, tmp_path, gpus, script, "allreduce", *SHORT, f"out=in {AWKWARD}")
     assert slurm.wait(job) == "COMPLETED", (tmp_path / f"slurm-{job}.out").read_text()
     [run] = results(tmp_path / f"in {AWKWARD}")
     assert (run["nodes"], run["world_size"]) == (1, 2)
     assert run["environment"]["variables"]["CUDA_VISIBLE_DEVICES"] == "0,1"
     assert not list(tmp_path.rglob("ran"))
+
+
+def test_a_bundle_runs_offline_on_a_python_that_has_only_torch(slurm, tmp_path):
+    version = "{}.{}".format(*sys.version_info)
+    bundling = ["bundle", tmp_path / "bundle", "--python", version, "--machine", platform.machine()]
+    subprocess.run([sys.executable, "-m", "scaling", *bundling], check=True)
+    assert not list(tmp_path.glob("bundle/packages/*/torch*"))
+    python = stock_python(tmp_path / "stock")
+    assert subprocess.run([python, "-c", "import hydra"], capture_output=True).returncode
+
+    variables = {"PATH": f"{python.parent}:/usr/bin:/bin"}
+    job = submit(slurm, tmp_path, "bundle/slurm/multi_node.sh", *SHORT, variables=variables)
+    assert slurm.wait(job) == "COMPLETED", (tmp_path / f"slurm-{job}.out").read_text()
+    assert [run["status"] for run in results(tmp_path / "results")] == ["ok", "ok"]
+    assert list(tmp_path.glob("results/*/report.html"))
 
 
 def test_a_mistyped_override_fails_the_job_and_is_named(slurm, clone):

@@ -59,8 +59,6 @@ class Slurm(cluster.Cluster):
         if _allocation():
             # The shell that the study runs in may itself be a step, holding everything.
             flags += ["--overlap", f"--gpus-per-node={gpus}" if gpus else "--gres=none"]
-            for shape in ("GPUS", "GPUS_PER_NODE", "GPUS_PER_TASK", "NTASKS_PER_GPU"):
-                variables.pop(f"SLURM_{shape}", None)
             command = ["bash", str(shipped("slurm/step.sh")), *flags, *arguments]
             return Step(command, variables, folder)
 

@@ -1,0 +1,78 @@
+"""What srun and docker are asked to do. Stand-ins note their arguments, and run nothing."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import yaml
+from click.testing import CliRunner
+
+from scaling.cli import main
+from scaling.files import shipped
+
+ROOT = shipped("launch").parent
+
+
+@pytest.fixture
+def noted(tmp_path):
+    """Runs a command, and returns the arguments and variables of each call of a stand-in."""
+    (tmp_path / "bin").mkdir()
+    for name in ("srun", "docker"):
+        (tmp_path / "bin" / name).write_text(
+            f"#!{sys.executable}\nimport json, os, sys\n"
+            "print(json.dumps([sys.argv[1:], dict(os.environ)]))\n"
+        )
+        (tmp_path / "bin" / name).chmod(0o755)
+
+    def run(*command, **variables):
+        variables["PATH"] = f"{tmp_path}/bin:{os.environ['PATH']}"
+        said = subprocess.check_output(command, env=variables, cwd=tmp_path, text=True)
+        return [json.loads(line) for line in said.splitlines()]
+
+    return run
+
+
+def step(noted, image, *arguments):
+    job = {"SLURM_JOB_NUM_NODES": "3", "SLURM_JOB_CPUS_PER_NODE": "72(x2),36", "NCCL_NET": "a $b"}
+    [call] = noted(shipped("slurm/step.sh"), *arguments, SCALING_IMAGE=image, **job)
+    return call
+
+
+def test_pyxis_gets_the_folders_and_the_variables(noted, tmp_path):
+    out = tmp_path / "far away"
+    arguments, variables = step(noted, "torch.sqsh", "train", f"out={out}")
+    assert arguments[-3:] == [f"{ROOT}/launch/node.sh", "train", f"out={out}"]
+    flags = dict(each.split("=", 1) for each in arguments if each.startswith("--"))
+    assert (flags["--container-image"], flags["--cpus-per-task"]) == ("torch.sqsh", "36")
+    mounts = {f"{folder}:{folder}" for folder in (ROOT, tmp_path, out)}
+    assert set(flags["--container-mounts"].split(",")) == mounts
+    assert {"NCCL_NET", "SCALING_PYTHON"} <= set(flags["--container-env"].split(","))
+    assert variables["SCALING_PYTHON"] == "python3"
+
+
+def test_apptainer_gets_the_gpus_and_evaluates_nothing(noted):
+    arguments, variables = step(noted, "torch.sif")
+    own = arguments[arguments.index("apptainer") : arguments.index("torch.sif")]
+    assert {"exec", "--nv", "--no-eval"} <= set(own)
+    assert variables["APPTAINERENV_NCCL_NET"] == "a $b"
+
+
+def test_make_image_builds_pushes_and_names_the_image(noted, tmp_path):
+    shutil.copy(ROOT / "Makefile", tmp_path)
+    shutil.copytree(ROOT / "k8s", tmp_path / "k8s", symlinks=True)
+    (build, _), (push, _) = noted("make", "--silent", "image", "IMAGE=example.com/a/b:1")
+    assert build[0] == "build"
+    assert push == ["push", build[build.index("--tag") + 1]] == ["push", "example.com/a/b:1"]
+    _, job = yaml.safe_load_all((tmp_path / "k8s/job.yaml").read_text())
+    assert job["spec"]["template"]["spec"]["containers"][0]["image"] == "example.com/a/b:1"
+
+
+def test_bundle_writes_the_job_files_and_keeps_edits(tmp_path):
+    assert CliRunner().invoke(main, ["bundle", str(tmp_path)]).exit_code == 0
+    assert os.access(tmp_path / "launch/node.sh", os.X_OK)
+    (tmp_path / "k8s/job.yaml").write_text("edited")
+    assert CliRunner().invoke(main, ["bundle", str(tmp_path)]).exit_code == 0
+    assert (tmp_path / "k8s/base/job.yaml").read_text() == "edited"

@@ -1,0 +1,104 @@
+"""launch/node.sh with no scheduler: two of them on this machine stand for two nodes."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from scaling.errors import UsageError
+from scaling.files import shipped
+from scaling.node.place import Place, locate
+from scaling.readers import job_log
+
+SHORT = ["device=cpu", "sizes.max=64", "sampling.seconds=0.05", "train.steps=2"]
+
+
+@pytest.fixture
+def start(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    started = []
+
+    def node(index, nodes, *arguments, **variables):
+        place = {"NNODES": nodes, "NODE_RANK": index, "MASTER_ADDR": "127.0.0.1"}
+        place = {f"PET_{name}": str(value) for name, value in place.items()}
+        place |= {"PET_MASTER_PORT": str(port), "SCALING_NODE_NAME": f"gpu{index}"}
+        process = subprocess.Popen(
+            [shipped("launch/node.sh"), *arguments],
+            env={"PATH": os.environ["PATH"], "SCALING_PYTHON": sys.executable} | place | variables,
+            cwd=tmp_path,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        started.append(process)
+        return process
+
+    yield node
+    for process in started:
+        process.terminate()
+        process.wait()
+
+
+def ended(process):
+    log = process.communicate(timeout=120)[0]
+    assert "Traceback" not in log
+    return process.returncode, log
+
+
+def test_both_nodes_print_both_results(start, tmp_path):
+    nodes = [start(index, 2, *SHORT, "out=a $$b $local_rank") for index in (1, 0)]
+    for status, log in map(ended, nodes):
+        assert status == 0, log
+        runs = job_log.read(log, "the log")
+        assert [(run.kind, run.status) for run in runs] == [("collective", "ok"), ("train", "ok")]
+        assert [rank.node for rank in runs[1].ranks] == ["gpu0", "gpu1"]
+    assert (tmp_path / "a $$b $local_rank/train/result.json").exists()
+    assert (tmp_path / "a $$b $local_rank/report.html").exists()
+
+
+def test_a_node_that_vanishes_ends_the_job_though_its_ranks_only_hang(start, tmp_path):
+    first, second = (start(index, 2, "train", "train.steps=1000000", "out=run") for index in (0, 1))
+    while not (tmp_path / "run/result.json").exists():
+        assert first.poll() is None
+        time.sleep(0.1)
+    below = psutil.Process(second.pid).children(recursive=True)
+    try:
+        below[-1].suspend()  # so that gloo notices no more than NCCL would
+        for process in (second, below[0]):
+            process.kill()
+        status, log = ended(first)
+    finally:
+        below[-1].kill()
+    [run] = job_log.read(log, "the log")
+    assert (status, run.status, run.error) == (1, "failed", "node 1 (gpu1) has gone")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variables", "message"),
+    [
+        (["trian"], {}, "trian is neither a program"),
+        (["train", "fabric=nvlink", "device=cpu"], {}, "fabric=nvlink steers NCCL"),
+        ([], {"SCALING_PYTHON": "/no/python"}, "/no/python does not start"),
+        ([], {"SCALING_BUNDLE": "/no/bundle"}, "run scaling bundle --python 3."),
+    ],
+)
+def test_bad_input_gets_one_message(start, arguments, variables, message):
+    status, log = ended(start(0, 1, *arguments, **variables))
+    assert (status, log.count("error: ")) == (2, 1)
+    assert message in log
+
+
+def test_a_node_finds_its_place_under_slurm():
+    step = {"STEP_NUM_NODES": "3", "NODEID": "2", "JOB_ID": "7", "STEP_NODELIST": "gpu[07-09]"}
+    place = locate({f"SLURM_{name}": value for name, value in step.items()})
+    assert place == Place(2, 3, "gpu07", place.port, "7")
+
+
+def test_more_pods_than_nodes_is_refused():
+    with pytest.raises(UsageError, match="make it equal the Job's completions"):
+        locate({"PET_NNODES": "2", "PET_NODE_RANK": "2"})

@@ -1,0 +1,38 @@
+import pytest
+
+from scaling.errors import UsageError
+from scaling.readers import job_log, paths
+from scaling.records.runs import Collective, Train
+
+SWEEP = Collective(origin="measured", world_size=2, workload="a\u2028b", op="all_reduce", id="a")
+TRAIN = Train(origin="measured", world_size=2, workload="gpt", id="b", samples_per_s=12.5)
+GREETING = job_log.greeting(0, 2, "gpu1", "8 ranks")
+LINES = [GREETING, job_log.marked(SWEEP), "# gpt", job_log.marked(SWEEP), job_log.marked(TRAIN)]
+
+
+def read(tmp_path, text):
+    (tmp_path / "pod.log").write_bytes(text.encode())
+    return paths.read([tmp_path / "pod.log"])
+
+
+@pytest.mark.parametrize(
+    "form", ["{}\n", "{}\r\n", "[pod/scaling-0-x/node] 2026-01-02T03:04:05Z {}\n", "{}and noise\n"]
+)
+def test_each_result_is_read_once(tmp_path, form):
+    assert read(tmp_path, "".join(map(form.format, LINES * 2))) == [SWEEP, TRAIN]
+
+
+def test_a_cut_result_is_named_unless_it_is_whole_elsewhere(tmp_path, capsys):
+    assert read(tmp_path, "\n".join([*LINES, LINES[-1][:-9]])) == [SWEEP, TRAIN]
+    assert capsys.readouterr().err == ""
+    assert read(tmp_path, "\n".join(LINES)[:-9]) == [SWEEP]
+    assert "line 5 of" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("rest", "message"),
+    [("# gpt", "the job has not ended"), ("error: no such model", "the job said: no such model")],
+)
+def test_a_log_without_results_says_why(tmp_path, rest, message):
+    with pytest.raises(UsageError, match=message):
+        read(tmp_path, f"{GREETING}\n{rest}\n")

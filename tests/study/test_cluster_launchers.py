@@ -1,0 +1,87 @@
+"""What needs no scheduler. tests/cluster has the rest."""
+
+import re
+
+import pytest
+from click.testing import CliRunner
+
+from scaling.cli import main
+from scaling.errors import UsageError
+from scaling.study.launchers import cluster, kubernetes_manifest, slurm
+from scaling.study.plan import make_plan
+
+
+def planned(*overrides):
+    return make_plan(["launcher=kubernetes", "study.repeats=1", *overrides])
+
+
+@pytest.mark.parametrize(("launcher", "tool"), [("slurm", "sbatch"), ("kubernetes", "kubectl")])
+def test_a_missing_tool_is_named(launcher, tool, tmp_path):
+    without = {"PATH": str(tmp_path), "SLURM_JOB_ID": None}
+    done = CliRunner(env=without).invoke(main, ["study", f"launcher={launcher}", f"out={tmp_path}"])
+    assert done.exit_code == 2
+    assert f"error: {tool} is not on PATH" in done.stderr
+
+
+def test_the_default_study_fills_two_nodes_and_steers_no_fabric():
+    runs = planned().runs
+    layouts = [(run.layout.nodes, run.layout.ranks) for run in runs if run.program == "train"]
+    assert layouts == [(1, 1), (1, 2), (1, 4), (1, 8), (2, 16)]
+    assert {run.settings.fabric for run in runs} == {"auto"}
+
+
+def test_fabrics_that_no_layout_has_are_skipped():
+    runs = planned("experiment=fabrics", "study.ranks=[8,16]").runs
+    assert {(run.layout.nodes, run.settings.fabric) for run in runs} == {
+        *((1, fabric) for fabric in ("nvlink", "pcie", "infiniband")),
+        *((2, fabric) for fabric in ("infiniband", "ethernet")),
+    }
+
+
+def test_a_run_is_the_shipped_job_cut_to_its_size():
+    [run] = planned("experiment=weak", "study.ranks=[12]", "study.ranks_per_node=4").runs
+    service, job = kubernetes_manifest.objects_for(run, on_gpus=True)
+    name, pod = cluster.job_name(run), job["spec"]["template"]["spec"]
+    assert re.fullmatch(r"[a-z0-9-]{1,55}", name)
+    assert service["spec"]["selector"] == {"job-name": name}
+    assert service["metadata"]["name"] == pod["subdomain"] == job["metadata"]["name"] == name
+    assert job["spec"]["completions"] == job["spec"]["parallelism"] == 3
+    limits = pod["containers"][0]["resources"]["limits"]
+    assert limits == {"cpu": "8", "memory": "32Gi", "nvidia.com/gpu": 4}
+
+
+def test_where_a_job_runs_is_no_part_of_a_runs_identity():
+    here, there = (planned(f"kubernetes.namespace={name}").runs[0] for name in "ab")
+    assert (here.id, here.overrides) == (there.id, there.overrides)
+
+
+def test_an_unknown_overlay_lists_the_known():
+    with pytest.raises(UsageError, match=r"one of bundle, cpu, .*results-volume"):
+        planned("kubernetes.overlay=mig")
+
+
+@pytest.mark.parametrize(
+    ("resources", "gpus"),
+    [
+        ("(null)", 0),
+        ("gpu:4", 4),
+        ("gpu:h100:8(S:0-1)", 8),
+        ("gpu:(null):2(IDX:0,3)", 2),
+        ("gpu:a100:4(S:0),gpu:v100:2(S:1),shard:32", 6),
+    ],
+)
+def test_gpus_are_counted_in_slurms_words(resources, gpus):
+    assert slurm._gpus_in(resources) == gpus
+
+
+def test_a_scheduler_that_is_briefly_away_fails_no_run(monkeypatch, capsys):
+    answers = iter([["sh", "-c", "echo timed out >&2; false"]] * 2 + [["printf", "done"]])
+
+    class Job(cluster.Submitted):
+        def state(self):
+            return cluster.call(next(answers))
+
+    monkeypatch.setattr(cluster, "_POLL_S", 0)
+    job = Job("job")
+    assert [job.poll() for _ in range(3)] == [None, None, "done"]
+    assert capsys.readouterr().err == "waiting for job: sh: timed out\n"
