@@ -41,7 +41,19 @@ train:
   steps: 30
   warmup_steps: 5
   learning_rate: 0.001
+  accumulation: 1
   bucket_mb: null
+  compression: null
+  shard_ranks: null
+  checkpointing: false
+  compile: false
+  channels_last: false
+  breakdown: false
+loader:
+  workers: null
+  prefetch: 2
+  pin_memory: true
+profile: null
 
 experiment: quickstart
 launcher: local

@@ -15,6 +15,8 @@ from scaling.errors import UsageError
 from scaling.messages import say
 from scaling.runtime.launch import Launch, identify
 
+_FOR_TRAINING = ["torch._dynamo", "scaling.bench.training"]
+
 
 def main(program: str, overrides: Sequence[str] | None = None) -> NoReturn:
     arguments = [
@@ -45,7 +47,8 @@ def load_torch(program: str) -> ModuleType:
     """The module that runs programs. It comes late, so that a typing error need not wait for it."""
     gc.disable()  # collecting among so many new objects takes a quarter of the time, for nothing
     running = import_module("scaling.running")
-    import_module("torch._dynamo" if program == "train" else "scipy.special")  # else loaded mid-run
+    for name in _FOR_TRAINING if program == "train" else ["scipy.special"]:  # else loaded mid-run
+        import_module(name)
     gc.freeze()
     gc.enable()
     return running

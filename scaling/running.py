@@ -6,11 +6,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from scaling.analysis.blank import blank_record
-from scaling.bench import collectives, links, training
+from scaling.bench import collectives, links
 from scaling.bench.filling import check_links
+from scaling.bench.memory import out_of_memory
 from scaling.config.assignment import Assignment
 from scaling.config.compose import load_settings
 from scaling.config.settings import Settings
@@ -27,12 +26,19 @@ from scaling.runtime.evidence import fabric_used
 from scaling.runtime.launch import Launch
 from scaling.runtime.world import World
 
+
+def _train(world: World, settings: Settings, record: Any) -> Iterator[None]:
+    from scaling.bench import training  # FSDP is slow to import, and no other program needs it
+
+    return training.measure(world, settings, record)
+
+
 # A benchmark fills in the record, and yields whenever there is more to save.
 BENCHMARKS: dict[str, Callable[[World, Settings, Any], Iterator[None]]] = {
     "allreduce": collectives.measure,
     "collectives": collectives.measure,
     "links": links.measure,
-    "train": training.measure,
+    "train": _train,
 }
 
 
@@ -137,14 +143,8 @@ def _label(world: World, settings: Settings, record: Run) -> None:
 def _cause(error: Exception, world: World) -> str:
     cause = str(error)
     if not isinstance(error, RunError):
-        what = "ran out of memory" if _out_of_memory(error) else f"failed: {type(error).__name__}"
+        what = "ran out of memory" if out_of_memory(error) else f"failed: {type(error).__name__}"
         cause = f"rank {world.rank} on {world.host} {what}: {cause.strip().partition(chr(10))[0]}"
         if not isinstance(error, RuntimeError | OSError | MemoryError):  # a bug, not a fault
             traceback.print_exception(error)
     return cause
-
-
-def _out_of_memory(error: Exception) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        "can't allocate memory" in str(error)
-    )

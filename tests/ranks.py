@@ -17,7 +17,7 @@ from scaling.study.launchers import namespaces
 
 # Ranks are forked from a server that has imported torch once, which saves seconds on each launch.
 FORK = multiprocessing.get_context("forkserver")
-FORK.set_forkserver_preload(["scaling.running", "torch._dynamo", "scipy.special"])
+FORK.set_forkserver_preload(["scaling.running", *entry._FOR_TRAINING, "scipy.special"])
 
 QUICK = ["sampling.seconds=0.02", "sampling.min_samples=2", "sampling.calls=3"]
 

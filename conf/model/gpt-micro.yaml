@@ -1,5 +1,6 @@
 # For emulated GPUs: half a megabyte of gradients crosses a stretched link quickly.
 name: gpt-micro
+family: gpt
 layers: 2
 width: 64
 heads: 2

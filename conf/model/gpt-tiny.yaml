@@ -1,5 +1,6 @@
 # For CPUs.
 name: gpt-tiny
+family: gpt
 layers: 2
 width: 128
 heads: 4

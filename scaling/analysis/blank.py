@@ -14,8 +14,8 @@ from scaling.records.runs import Collective, Run, Train
 
 def emulated_gpu(key: str) -> Device:
     spec = catalogue.gpu(key)
-    tf32, bf16 = (spec.peak_flops_per_s(each) is not None for each in ("tf32", "bf16"))
-    return Device(kind="cuda", name=f"emulated {spec.name}", tf32=tf32, bf16=bf16)
+    tf32, bf16, fp8 = (each in spec.tflops for each in ("tf32", "bf16", "fp8"))
+    return Device(kind="cuda", name=f"emulated {spec.name}", tf32=tf32, bf16=bf16, fp8=fp8)
 
 
 def blank_record(
@@ -36,6 +36,8 @@ def blank_record(
         return Train(
             workload=train_workload(settings, precision, names),
             precision=precision,
+            strategy=settings.strategy,
+            profiled=settings.profile is not None,
             scaling="strong" if settings.train.global_batch_size else "weak",
             **common,
         )

@@ -22,6 +22,7 @@ class Scale:
     efficiency: float
     interval: tuple[float, float] | None
     oversubscribed: bool
+    breakdowns_s: list[dict[str, float]]  # of the repeats that measured one
 
 
 @dataclass(frozen=True)
@@ -40,11 +41,12 @@ class Curve:
 
 
 def efficiency_curves(records: Iterable[Record]) -> list[Curve]:
-    """A curve for each workload, origin and fabric, from the runs that ended well."""
+    """A curve for each workload, origin and fabric, from unprofiled runs that ended well."""
     runs = [
         each
         for each in records
-        if isinstance(each, Train) and each.status == "ok" and each.samples_per_s
+        if isinstance(each, Train) and each.status == "ok"
+        if each.samples_per_s and not each.profiled
     ]
     runs.sort(key=lambda run: (run.origin != "measured", run.workload, run.varied()))
     curves = []
@@ -87,6 +89,7 @@ def _scale(runs: list[Train], baseline: list[Train]) -> Scale:
         efficiency=speedup / growth,
         interval=(bounds[0] / growth, bounds[1] / growth) if bounds else None,
         oversubscribed=any(run.oversubscribed for run in runs),
+        breakdowns_s=[run.breakdown_s for run in runs if run.breakdown_s],
     )
 
 

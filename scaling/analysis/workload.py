@@ -9,7 +9,11 @@ from scaling.config.settings import Settings
 _LINKS = ("emulate.rate", "emulate.node_rate", "emulate.network", "emulate.nics")
 _EVERY_RUN = ("threads", "placement", "nccl.", *_LINKS)
 _COLLECTIVE = ("reduction", "root", "mode", "group")
-_TRAINING = ("model.", "train.bucket_mb", "emulate.mfu")
+_TRAINING = (
+    *("model.", "loader.", "profile", "emulate.mfu"),
+    *("train.accumulation", "train.bucket_mb", "train.compression", "train.shard_ranks"),
+    *("train.checkpointing", "train.compile", "train.channels_last"),
+)
 
 
 def collective_workload(settings: Settings, devices: Iterable[str | None]) -> str:

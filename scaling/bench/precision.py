@@ -1,8 +1,13 @@
 """What each `precision` does to a training step."""
 
 import torch
+from torch import nn
 
-_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+from scaling.errors import UsageError
+from scaling.models.families import blocks_of
+
+# Under fp8, all but the large matrix products are in bf16.
+HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 
 
 def set_tf32(allowed: bool) -> None:
@@ -17,9 +22,31 @@ def set_tf32(allowed: bool) -> None:
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:
-    return torch.autocast(device.type, _AUTOCAST.get(precision), enabled=precision in _AUTOCAST)
+    return torch.autocast(device.type, HALVES.get(precision), enabled=precision in HALVES)
 
 
 def scaler(device: torch.device, precision: str) -> torch.amp.GradScaler:
     """Only fp16 has so little range that gradients need scaling."""
     return torch.amp.GradScaler(device.type, enabled=precision == "fp16")
+
+
+def to_fp8(model: nn.Module) -> None:
+    """Converts the linear layers inside blocks. The head stays, for it may share its weights."""
+    try:
+        from torchao.float8 import convert_to_float8_training
+    except ImportError as error:
+        raise UsageError(
+            f"precision=fp8 needs torchao ({error}): pip install 'scaling-testbed[fp8]'"
+        ) from None
+    layers = {
+        layer
+        for block in blocks_of(model)
+        for layer in block.modules()
+        if type(layer) is nn.Linear and not (layer.in_features % 16 or layer.out_features % 16)
+    }
+    if not layers:
+        raise UsageError(
+            "precision=fp8 needs linear layers in a ModuleList, with sizes that are multiples of "
+            "16, and this model has none: use bf16"
+        )
+    convert_to_float8_training(model, module_filter_fn=lambda layer, _: layer in layers)

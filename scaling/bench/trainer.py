@@ -1,51 +1,66 @@
 """One training step, as fast as plain PyTorch offers it. Nothing in a step waits for the device."""
 
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 import torch
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel
+from torch.distributed.tensor import DTensor
 
 from scaling.bench import precision as precisions
-from scaling.config.settings import Training
-from scaling.runtime.world import World
+from scaling.bench.strategies import Parallel
+from scaling.models.data import Batch
+
+# Wraps each phase of a step, given its name: to time it, or to name it in a trace.
+Span = Callable[[str], AbstractContextManager[Any]]
 
 
 class Trainer:
-    def __init__(self, model: nn.Module, world: World, settings: Training, precision: str) -> None:
-        # One rank trains the plain model, which is what anyone with one GPU would do: so an
-        # efficiency includes what DDP itself costs.
-        self.model = model if world.size == 1 else _ddp(model, world, settings)
-        self.optimizer = torch.optim.AdamW(model.parameters(), settings.learning_rate, fused=True)
-        self._autocast = precisions.autocast(world.device, precision)
-        self._scaler = precisions.scaler(world.device, precision)
-        self._initial = [each.detach().to("cpu", copy=True) for each in model.parameters()]
+    def __init__(
+        self, parallel: Parallel, device: torch.device, precision: str, passes: int
+    ) -> None:
+        self.parallel, self.model, self.passes = parallel, parallel.model, passes
+        self._autocast = precisions.autocast(device, precision)
+        self._scaler = precisions.scaler(device, precision)
+        self._initial = [each.to("cpu", copy=True) for each in self._weights()]
 
-    def step(self, batch: torch.Tensor) -> torch.Tensor:
-        with self._autocast:
-            loss = self.model(batch)
-        self._scaler.scale(loss).backward()
-        self._scaler.step(self.optimizer)
-        self._scaler.update()
-        self.optimizer.zero_grad()
+    def step(self, batches: Iterator[Batch], span: Span = nullcontext) -> torch.Tensor:
+        losses = []
+        for left in reversed(range(self.passes)):
+            with span("input"):
+                batch = next(batches)
+            losses.append(self.one_pass(batch, sync=not left, span=span))
+        with span("optimizer"):
+            self._scaler.step(self.parallel.optimizer)
+            self._scaler.update()
+            self.parallel.optimizer.zero_grad()
+        return sum(losses[1:], losses[0])
+
+    def one_pass(self, batch: Batch, sync: bool, span: Span = nullcontext) -> torch.Tensor:
+        """Adds a batch's share to the gradients, and returns its share of the step's loss."""
+        with nullcontext() if sync else self.parallel.no_sync():  # DDP decides in the forward pass
+            with span("forward"), self._autocast:
+                loss = self.model(*batch) / self.passes
+            with span("backward"):
+                self._scaler.scale(loss).backward()
         return loss.detach()
 
-    @torch.no_grad()
     def rewind(self) -> None:
         """Forget what the warm-up learned, and keep its buckets, kernels and allocations."""
-        for parameter, initial in zip(self.model.parameters(), self._initial, strict=True):
-            parameter.copy_(initial)
-        for state in self.optimizer.state.values():
+        for weight, initial in zip(self._weights(), self._initial, strict=True):
+            weight.copy_(initial)
+        for state in self.parallel.local_optimizer.state.values():
             for value in state.values():
                 value.zero_()
 
     def updates(self) -> int:
         """Steps since `rewind` that changed the weights: fp16 skips one when it overflows."""
-        return max((int(state["step"]) for state in self.optimizer.state.values()), default=0)
+        states = self.parallel.local_optimizer.state.values()
+        return max((int(state["step"]) for state in states), default=0)
 
-
-def _ddp(model: nn.Module, world: World, settings: Training) -> nn.Module:
-    return DistributedDataParallel(
-        model,
-        device_ids=[world.device.index] if world.on_gpu else None,
-        bucket_cap_mb=settings.bucket_mb,
-        gradient_as_bucket_view=True,
-    )
+    def _weights(self) -> Iterator[torch.Tensor]:
+        """This rank's part of each weight that is trained."""
+        for parameter in self.model.parameters():
+            if parameter.requires_grad:
+                weight = parameter.detach()
+                yield weight.to_local() if isinstance(weight, DTensor) else weight

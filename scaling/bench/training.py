@@ -1,128 +1,136 @@
 """Timed training."""
 
 import gc
-import math
-import resource
-import sys
-import zlib
+import time
 from collections.abc import Iterator
-from statistics import fmean
+from contextlib import closing, nullcontext
 
 import torch
-from torch import nn
 
-from scaling.analysis.flops import gpt_flops_per_sample
+from scaling.bench import feeding, memory, outcome, preparing, strategies
+from scaling.bench.explaining import Explainer
 from scaling.bench.pacing import Pace
 from scaling.bench.precision import set_tf32
+from scaling.bench.timeline import STEP, Timeline
 from scaling.bench.trainer import Trainer
+from scaling.config.combinations import check_training
 from scaling.config.limits import batch_per_rank
 from scaling.config.settings import Settings
-from scaling.errors import RunError
-from scaling.hardware import catalogue
-from scaling.models.data import CountingText, sample_indices
-from scaling.models.gpt import GPT
+from scaling.errors import UsageError
+from scaling.hardware.sampler import GpuSampler
+from scaling.models.data import Batch, sample_keys
 from scaling.records.runs import Train
-from scaling.runtime.timers import timer_for
+from scaling.runtime import tracing
 from scaling.runtime.world import World
+
+_TRACED_STEPS = 3
 
 
 def measure(world: World, settings: Settings, record: Train) -> Iterator[None]:
+    check_training(settings, world.size)
+    if settings.profile == "nsight" and not world.on_gpu:
+        raise UsageError("profile=nsight needs a GPU: use profile=torch")
+    batch, passes = batch_per_rank(settings, world.size), settings.train.accumulation
+    record.batch_size, record.accumulation = batch, passes
+    record.global_batch_size = batch * passes * world.size
+    record.warnings += _cautions(world, settings)
+    with memory.shortage_recorded(world, record):
+        memory.check_fit(world, settings)
+        yield from _train(world, settings, record, batch)
+
+
+def _train(world: World, settings: Settings, record: Train, batch: int) -> Iterator[None]:
+    train = settings.train
     paced_s = record.emulation.compute_s if record.emulation else None
     # On an emulated GPU the precision sets the pace, and the little real work stays in fp32.
     precision = "fp32" if paced_s else record.precision or "fp32"
-    batch = batch_per_rank(settings, world.size)
-    steps, warmup = settings.train.steps, settings.train.warmup_steps
     set_tf32(precision == "tf32")
-    torch.manual_seed(settings.seed)
-    model = GPT(settings.model).to(world.device)
-    indices = sample_indices(steps, batch, world.rank, world.size)
-    data = CountingText(settings.model, settings.seed, indices, world.device)
-    record.batch_size, record.global_batch_size = batch, batch * world.size
-    record.parameters = sum(each.numel() for each in model.parameters())
-    record.gradient_bytes = sum(each.nbytes for each in model.parameters())
-    record.flops_per_sample = gpt_flops_per_sample(settings.model)
+    torch.backends.cudnn.benchmark = True  # shapes never change, and the warm-up pays for it
+    recipe = preparing.Recipe(world, settings, precision, batch)
+    model, source = preparing.built_everywhere(recipe)
+    per_step = batch * train.accumulation
+    keys = sample_keys(settings.seed, train.steps, per_step, world.rank, world.size).view(-1, batch)
+    example = tuple(each.to(world.device) for each in source(keys[0]))
+    preparing.describe(model, example, settings, record)
     pace = Pace(model, paced_s) if paced_s else None
-    trainer = Trainer(model, world, settings.train, precision)
+    trainer = recipe.trainer(model)
+    explainer = Explainer(recipe, trainer, example) if train.breakdown else None
 
-    for step in range(warmup):
-        trainer.step(data.batch(step % steps))
-    trainer.rewind()
-    yield
-    samples, losses = _timed_steps(world, trainer, data, steps)
-    everyone = world.control.gather((samples, losses, _peak_memory(world), _checksum(model)))
-    if world.rank:
-        return
+    # Workers get ahead during a pause, which would hide a slow loader: so steps use up that lead.
+    settling = feeding.queued_batches(settings.loader)
+    lead = (train.warmup_steps + settling) * train.accumulation
+    with closing(feeding.batches(source, keys, lead, settings.loader, world.device)) as batches:
+        warmup_s = _untimed_steps(world, trainer, batches, train.warmup_steps)
+        if explainer:
+            explainer.probe()
+        yield
+        sampler = GpuSampler(world.ranks[world.rank].gpu_uuid)
+        _untimed_steps(world, trainer, batches, settling)
+        trainer.rewind()
+        steps, losses = _timed_steps(world, trainer, batches, train.steps, sampler, explainer)
+        own = outcome.of_rank(world, trainer, steps, losses, warmup_s, sampler.use(world.rank))
+        if pace and not pace.kept():
+            record.warnings.append(
+                "this machine could not keep the emulated GPU's pace, so compute looks slower than "
+                "it would be: raise the batch, or lower the ranks"
+            )
+        if settings.profile:
+            _profiled_steps(world, trainer, batches, settings.profile)
+    if explainer:
+        explainer.finish(steps, record)
+    outcome.record(world, settings, own, record)  # last, for it may raise on rank 0 alone
 
-    all_samples, all_losses, memories, checksums = zip(*everyone, strict=True)
-    means = [fmean(each) for each in zip(*all_losses, strict=True)]
-    record.samples_s = list(all_samples)
-    record.step_time_s = max(map(fmean, all_samples))
-    record.samples_per_s = record.global_batch_size / record.step_time_s
-    record.tokens_per_s = record.samples_per_s * settings.model.context
-    if peak := _peak_flops_per_s(world, precision):
-        record.mfu = record.flops_per_sample * batch / record.step_time_s / peak
-    record.peak_memory_bytes = max(memories)
-    record.losses = [loss if math.isfinite(loss) else None for loss in means]
-    record.skipped_steps = steps - trainer.updates()
-    record.parameters_agree = len(set(checksums)) == 1
-    if pace and not pace.kept():
-        record.warnings.append(
-            "this machine could not keep the emulated GPU's pace, so compute looks slower than "
-            "it would be: raise the batch, or lower the ranks"
+
+def _cautions(world: World, settings: Settings) -> list[str]:
+    cautions = []
+    hybrid = settings.strategy == "hsdp" and world.size > 1
+    if hybrid and strategies.shard_ranks(world, settings) == world.size:
+        cautions.append(
+            "where all ranks share one copy of the model, hsdp is fsdp: use several nodes, or "
+            "lower train.shard_ranks"
         )
-    if record.skipped_steps:
-        record.warnings.append(
-            f"fp16 gradients overflowed, and {record.skipped_steps} of {steps} steps made no "
-            "update: raise train.warmup_steps so that the loss scale settles"
-        )
-    if None in record.losses:
-        raise RunError(
-            f"the loss is not finite at step {record.losses.index(None) + 1}: "
-            "lower train.learning_rate, or use another precision"
-        )
-    if not record.parameters_agree:
-        usual = max(checksums, key=checksums.count)
-        odd = ", ".join(str(rank) for rank, each in enumerate(checksums) if each != usual)
-        raise RunError(f"ranks ended with different parameters: rank {odd} against the rest")
+    if settings.precision == "fp8" and world.on_gpu and not settings.train.compile:
+        cautions.append("fp8's casts cost more than it saves unless fused: add train.compile=true")
+    return cautions
+
+
+def _untimed_steps(world: World, trainer: Trainer, batches: Iterator[Batch], steps: int) -> float:
+    """Returns the seconds that they took on the host's clock, which sees a compiler at work."""
+    began = time.perf_counter()
+    for _ in range(steps):
+        trainer.step(batches)
+    if world.on_gpu:
+        torch.cuda.synchronize()
+    return time.perf_counter() - began
 
 
 def _timed_steps(
-    world: World, trainer: Trainer, data: CountingText, steps: int
-) -> tuple[list[float], list[float]]:
-    timer, losses = timer_for(world.device), []
+    world: World,
+    trainer: Trainer,
+    batches: Iterator[Batch],
+    steps: int,
+    sampler: GpuSampler,
+    explainer: Explainer | None,
+) -> tuple[list[dict[str, float]], list[float]]:
+    losses = []
     if world.on_gpu:
         torch.cuda.reset_peak_memory_stats()
     gc.disable()  # a collection on any one rank holds up all of them
     world.barrier()
-    timer.mark()
-    for step in range(steps):
-        losses.append(trainer.step(data.batch(step)))
-        timer.mark()
+    with sampler:
+        timeline = Timeline(world.device)
+        with explainer.marking(timeline) if explainer else nullcontext():
+            for _ in range(steps):
+                losses.append(trainer.step(batches, timeline.span))
+                timeline.mark(STEP)
+        phases = timeline.steps()  # waits for the device, so the sampler sees all of its work
     gc.enable()
-    return timer.intervals(), torch.stack(losses).tolist()
+    return phases, torch.stack(losses).tolist()
 
 
-def _peak_flops_per_s(world: World, precision: str) -> float | None:
-    """The datasheet's figure, for ranks that all have one known kind of GPU."""
-    if not world.on_gpu or len({rank.device_name for rank in world.ranks}) > 1:
-        return None
-    card = torch.cuda.get_device_properties(world.device)
-    spec = catalogue.find_gpu(card.name)
-    peak = spec.peak_flops_per_s(precision) if spec else None
-    if not spec or not peak or not spec.sm_count:
-        return peak
-    return peak * min(1, card.multi_processor_count / spec.sm_count)  # a MIG slice has a share
-
-
-def _peak_memory(world: World) -> int:
-    if world.on_gpu:
-        return torch.cuda.max_memory_allocated()
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return resident if sys.platform == "darwin" else resident * 1024
-
-
-def _checksum(model: nn.Module) -> int:
-    checksum = 0
-    for parameter in model.parameters():
-        checksum = zlib.crc32(parameter.detach().cpu().numpy().data, checksum)
-    return checksum
+def _profiled_steps(world: World, trainer: Trainer, batches: Iterator[Batch], tool: str) -> None:
+    with tracing.trace(world.out, world.rank) if tool == "torch" else tracing.nsight_capture():
+        world.barrier()  # profilers take their time to start, and no two the same
+        for _ in range(_TRACED_STEPS):
+            with tracing.named(STEP):
+                trainer.step(batches, tracing.named)

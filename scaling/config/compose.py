@@ -27,12 +27,15 @@ _GROUPS = ("model", "device")
 
 def load_settings(overrides: Sequence[str]) -> Settings:
     """Of two overrides with one key, the later wins."""
-    latest = {key_of(each): each for each in map(_checked, overrides)}
+    model = tuple(_checked(each) for each in overrides if key_of(each) == "model")[-1:]
+    latest = {key_of(each): _checked(each, model) for each in overrides}
     try:
         return Settings.model_validate(_tree(tuple(latest.values())))
     except ValidationError as error:
         first = error.errors()[0]
-        key = ".".join(part for part in first["loc"] if isinstance(part, str))
+        parts = [part for part in first["loc"] if isinstance(part, str)]
+        # Within a model, pydantic names the family before the field.
+        key = ".".join(parts[:1] + parts[2:] if parts[:1] == ["model"] else parts)
         reason = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         given = key if isinstance(first["input"], dict) else f"{key}={first['input']}"
         hint = f", as in {key}=[{first['input']}]" if first["type"] == "list_type" else ""
@@ -41,26 +44,30 @@ def load_settings(overrides: Sequence[str]) -> Settings:
 
 def changed(settings: Settings) -> dict[str, Any]:
     """The settings that differ from the defaults for this device and model."""
-    defaults = load_settings([f"device={settings.device}", f"model={settings.model.name}"])
+    defaults = load_settings([f"device={settings.device}", written("model", settings.model.name)])
     before = flattened(defaults.model_dump())
     after = flattened(settings.model_dump())
     return {key: value for key, value in after.items() if before.get(key) != value}
 
 
-def _defaults() -> dict[str, Any]:
-    """Every key that an override may have."""
-    return {key.removesuffix(".name"): value for key, value in flattened(_tree(())).items()}
+def _defaults(model: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Every key that an override may have. Those under `model` depend on the model."""
+    flat = flattened(_tree(model))
+    return {key.removesuffix(".name"): flat[key] for key in flat if key != "model.family"}
 
 
-def _checked(text: str) -> str:
+def _checked(text: str, model: tuple[str, ...] = ()) -> str:
     override, key = parsed(text), key_of(text)
-    known = list(_defaults())
+    known = list(_defaults(model if key.startswith("model.") else ()))
     if key.startswith("nccl"):
         if not re.fullmatch(r"nccl\.(TORCH_)?NCCL_[A-Z0-9_]+", key):
             raise UsageError(f"{key}: give the variable's whole name, as in nccl.NCCL_ALGO=Ring")
         if looks_secret(key):
             raise UsageError(f"{key} would be saved in the result: export the variable instead")
     elif key not in known:
+        if model and key.startswith("model."):
+            own = ", ".join(each for each in known if each.startswith("model.")) or "none"
+            raise UsageError(f"{model[0]} has no setting '{key}': it has {own}")
         near = [each for each in known if each.startswith(f"{key}.") or each.endswith(f".{key}")]
         near = near or difflib.get_close_matches(key, known, n=1)
         hint = f"did you mean {' or '.join(near)}?" if near else "--help lists the settings."
@@ -71,14 +78,22 @@ def _checked(text: str) -> str:
         )
     if key in _GROUPS:
         choices = sorted(path.stem for path in shipped(f"conf/{key}").glob("*.yaml"))
-        if override.value() not in choices:
-            raise UsageError(f"{text}: it should be one of {', '.join(choices)}")
+        if override.value() not in choices and not _is_own_model(f"{key}={override.value()}"):
+            other = ", or a function of your own as in my_model.py:build" * (key == "model")
+            raise UsageError(f"{text}: it should be one of {', '.join(choices)}{other}")
         return f"{key}={override.value()}"
     return f"++{str(override.input_line).lstrip('+')}"
 
 
+def _is_own_model(override: str) -> bool:
+    return key_of(override) == "model" and ":" in override
+
+
 @cache
 def _tree(overrides: tuple[str, ...]) -> Any:
+    if own := next(filter(_is_own_model, overrides), None):  # it has no file for Hydra to find
+        rest = _tree(tuple(each for each in overrides if each != own))
+        return rest | {"model": {"name": own.removeprefix("model="), "family": "own"}}
     try:
         with initialize_config_dir(str(shipped("conf")), version_base="1.3"):
             return OmegaConf.to_container(compose("config", list(overrides)), resolve=True)

@@ -4,6 +4,7 @@ from pydantic import BaseModel
 
 from scaling.config.settings import Settings
 from scaling.errors import UsageError
+from scaling.messages import counted
 
 
 class Device(BaseModel):
@@ -13,11 +14,17 @@ class Device(BaseModel):
     name: str
     tf32: bool = False
     bf16: bool = True
+    fp8: bool = False
 
 
 def precision_on(device: Device, settings: Settings) -> str:
     if settings.precision == "auto":
         return "fp32" if device.kind == "cpu" else "bf16" if device.bf16 else "fp16"
+    if settings.precision == "fp8" and not device.fp8:
+        raise UsageError(
+            f"precision=fp8 needs an NVIDIA GPU from Ada or Hopper on, and this is {device.name}: "
+            f"use {'bf16' if device.bf16 else 'fp16'}"
+        )
     if not {"tf32": device.tf32, "bf16": device.bf16}.get(settings.precision, True):
         raise UsageError(
             f"precision={settings.precision} needs an NVIDIA GPU from Ampere on, and this is "
@@ -27,12 +34,14 @@ def precision_on(device: Device, settings: Settings) -> str:
 
 
 def batch_per_rank(settings: Settings, ranks: int) -> int:
-    whole = settings.train.global_batch_size
+    """The samples of one forward and backward pass. A step makes train.accumulation passes."""
+    whole, passes = settings.train.global_batch_size, settings.train.accumulation
     if whole is None:
         return settings.train.batch_size
-    if whole % ranks:
+    if whole % (ranks * passes):
+        who = f"{ranks} ranks" if passes == 1 else f"{passes} passes on {counted(ranks, 'rank')}"
         raise UsageError(
-            f"{ranks} ranks do not divide train.global_batch_size={whole}: "
-            f"use a multiple of {ranks}"
+            f"{who} do not divide train.global_batch_size={whole}: "
+            f"use a multiple of {ranks * passes}"
         )
-    return whole // ranks
+    return whole // (ranks * passes)

@@ -31,7 +31,7 @@ def _checked_group(value: object) -> object:
 Size = Annotated[int, BeforeValidator(parse_size)]
 Rate = Annotated[str, AfterValidator(_checked_rate)]
 Fabric = Literal["auto", "nvlink", "pcie", "infiniband", "ethernet"]
-Precision = Literal["auto", "fp32", "tf32", "bf16", "fp16"]
+Precision = Literal["auto", "fp32", "tf32", "bf16", "fp16", "fp8"]
 Dtype = Literal[
     "float64",
     "float32",
@@ -81,8 +81,9 @@ class Links(Section):
     between: Literal["auto", "ranks", "nodes"]
 
 
-class Model(Section):
+class TransformerShape(Section):
     name: str
+    family: Literal["gpt", "bert"]
     layers: PositiveInt
     width: PositiveInt
     heads: PositiveInt
@@ -96,13 +97,51 @@ class Model(Section):
         return self
 
 
+class ResNetShape(Section):
+    name: str
+    family: Literal["resnet"]
+    stages: Annotated[list[PositiveInt], Field(min_length=1)]
+    width: PositiveInt
+    image_size: PositiveInt
+    classes: Annotated[int, Field(ge=2)]
+
+
+class MlpShape(Section):
+    name: str
+    family: Literal["mlp"]
+    layers: PositiveInt
+    width: PositiveInt
+    classes: Annotated[int, Field(ge=2)]
+
+
+class OwnModel(Section):
+    name: str  # a function's import path
+    family: Literal["own"]
+
+
+Model = TransformerShape | ResNetShape | MlpShape | OwnModel
+
+
 class Training(Section):
     batch_size: PositiveInt
     global_batch_size: PositiveInt | None
     steps: PositiveInt
     warmup_steps: Annotated[int, Field(ge=0)]
     learning_rate: PositiveFloat
+    accumulation: PositiveInt
     bucket_mb: PositiveFloat | None
+    compression: Literal["fp16", "bf16"] | None
+    shard_ranks: PositiveInt | None
+    checkpointing: bool
+    compile: bool
+    channels_last: bool
+    breakdown: bool
+
+
+class Loader(Section):
+    workers: Annotated[int, Field(ge=0)] | None
+    prefetch: PositiveInt
+    pin_memory: bool
 
 
 class Study(Section):
@@ -179,10 +218,12 @@ class Settings(Section):
     sampling: Sampling
     links: Links
 
-    model: Model
+    model: Annotated[Model, Field(discriminator="family")]
     precision: Precision
-    strategy: Literal["ddp"]
+    strategy: Literal["ddp", "zero1", "fsdp", "hsdp"]
     train: Training
+    loader: Loader
+    profile: Literal["torch", "nsight"] | None
 
     experiment: str
     launcher: Literal["local", "slurm", "kubernetes"]

@@ -38,18 +38,18 @@ def survey() -> tuple[str | None, list[Gpu], list[Link]]:
     except pynvml.NVMLError:
         return None, [], []
     try:
-        devices = [_device(index) for index in range(_ask(pynvml.nvmlDeviceGetCount) or 0)]
+        devices = [_device(index) for index in range(ask(pynvml.nvmlDeviceGetCount) or 0)]
         # A GPU that has fallen off the bus, or that is another job's, gives no handle.
         ours = [device for device in devices if device]
         links = [
             Link(a=a.gpu.index, b=b.gpu.index, label=_label(a, b)) for a, b in combinations(ours, 2)
         ]
-        return _ask(pynvml.nvmlSystemGetDriverVersion), [device.gpu for device in ours], links
+        return ask(pynvml.nvmlSystemGetDriverVersion), [device.gpu for device in ours], links
     finally:
-        _ask(pynvml.nvmlShutdown)  # counted by the library, so torch's and NCCL's use goes on
+        ask(pynvml.nvmlShutdown)  # counted by the library, so torch's and NCCL's use goes on
 
 
-def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
+def ask(query: Callable[..., Any], *arguments: Any) -> Any:
     """Any query may be unsupported, or refused in a container that was given a MIG slice."""
     try:
         return query(*arguments)
@@ -58,22 +58,22 @@ def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _device(index: int) -> _Device | None:
-    handle = _ask(pynvml.nvmlDeviceGetHandleByIndex, index)
+    handle = ask(pynvml.nvmlDeviceGetHandleByIndex, index)
     if handle is None:
         return None
     far_ends = _far_ends(handle)
-    memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
-    mig = _mig_enabled(handle)
+    memory = ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    mig = mig_enabled(handle)
     gpu = Gpu(
         index=index,
-        name=_ask(pynvml.nvmlDeviceGetName, handle),
-        uuid=_ask(pynvml.nvmlDeviceGetUUID, handle),
-        pci_address=_address(_ask(pynvml.nvmlDeviceGetPciInfo, handle)),
+        name=ask(pynvml.nvmlDeviceGetName, handle),
+        uuid=ask(pynvml.nvmlDeviceGetUUID, handle),
+        pci_address=_address(ask(pynvml.nvmlDeviceGetPciInfo, handle)),
         memory_bytes=memory.total if memory else None,
-        pcie_generation=_ask(pynvml.nvmlDeviceGetCurrPcieLinkGeneration, handle),
-        pcie_generation_max=_ask(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, handle),
-        pcie_width=_ask(pynvml.nvmlDeviceGetCurrPcieLinkWidth, handle),
-        pcie_width_max=_ask(pynvml.nvmlDeviceGetMaxPcieLinkWidth, handle),
+        pcie_generation=ask(pynvml.nvmlDeviceGetCurrPcieLinkGeneration, handle),
+        pcie_generation_max=ask(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, handle),
+        pcie_width=ask(pynvml.nvmlDeviceGetCurrPcieLinkWidth, handle),
+        pcie_width_max=ask(pynvml.nvmlDeviceGetMaxPcieLinkWidth, handle),
         nvlinks=None if far_ends is None else len(far_ends),
         mig=mig,
         slices=_slices(handle) if mig else [],
@@ -99,10 +99,10 @@ def _far_ends(handle: Any) -> list[str | None] | None:
 
 
 def _far_end(handle: Any, link: int) -> str | None:
-    kind = _ask(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, link)
+    kind = ask(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, link)
     if kind == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
         return SWITCH
-    pci = _ask(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link)
+    pci = ask(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link)
     if pci and pci.busId.lower().startswith("fffffff"):
         # Hidden from this virtual machine. NCCL takes it for a switch (its graph/xml.cc).
         return None if kind == pynvml.NVML_NVLINK_DEVICE_TYPE_GPU else SWITCH
@@ -118,10 +118,10 @@ def _label(a: _Device, b: _Device) -> str | None:
             return f"NV{count}"
         if None in a.far_ends:
             return None  # a link that leads somewhere unknown may lead to b
-    return PCIE_PATHS.get(_ask(pynvml.nvmlDeviceGetTopologyCommonAncestor, a.handle, b.handle))
+    return PCIE_PATHS.get(ask(pynvml.nvmlDeviceGetTopologyCommonAncestor, a.handle, b.handle))
 
 
-def _mig_enabled(handle: Any) -> bool | None:
+def mig_enabled(handle: Any) -> bool | None:
     try:
         current, _pending = pynvml.nvmlDeviceGetMigMode(handle)
     except pynvml.NVMLError as error:
@@ -130,16 +130,16 @@ def _mig_enabled(handle: Any) -> bool | None:
 
 
 def _slices(handle: Any) -> list[MigSlice]:
-    places = range(_ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0)
-    handles = [_ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, each) for each in places]
+    places = range(ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0)
+    handles = [ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, each) for each in places]
     return [_slice(each) for each in handles if each is not None]
 
 
 def _slice(handle: Any) -> MigSlice:
-    name = _ask(pynvml.nvmlDeviceGetName, handle) or ""  # "NVIDIA H100 80GB HBM3 MIG 1g.10gb"
-    attributes = _ask(pynvml.nvmlDeviceGetAttributes, handle)
+    name = ask(pynvml.nvmlDeviceGetName, handle) or ""  # "NVIDIA H100 80GB HBM3 MIG 1g.10gb"
+    attributes = ask(pynvml.nvmlDeviceGetAttributes, handle)
     return MigSlice(
-        uuid=_ask(pynvml.nvmlDeviceGetUUID, handle),
+        uuid=ask(pynvml.nvmlDeviceGetUUID, handle),
         profile=name.partition("MIG ")[2] or None,
         sm_count=attributes.multiprocessorCount if attributes else None,
         memory_bytes=attributes.memorySizeMB * 2**20 if attributes else None,

@@ -1,28 +1,71 @@
-"""Synthetic text that a model can learn."""
+"""Synthetic samples that a model can learn.
+
+A sample follows from its key alone. A source gives one sample for one key and a batch for a row
+of keys, on the device that it was moved to.
+"""
+
+from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import nn
 
-from scaling.config.settings import Model
+from scaling.config.settings import TransformerShape
 from scaling.models.hashing import mixed
 
+Batch = tuple[torch.Tensor, ...]
 
-def sample_indices(steps: int, batch: int, rank: int, ranks: int) -> np.ndarray:
-    """This rank's samples at each step. Any split of one global batch sees the same samples."""
-    return np.arange(steps * ranks * batch).reshape(steps, ranks, batch)[:, rank]
+_IGNORED = -100  # cross_entropy's ignore_index
 
 
-class CountingText:
-    """Each sample counts through a quarter of the vocabulary, from its own start and by ones or
-    twos. Both follow from the seed and the sample's index. Batches are made on the device.
+def sample_keys(seed: int, steps: int, per_step: int, rank: int, ranks: int) -> torch.Tensor:
+    """This rank's keys at each step. Any split of one global batch sees the same samples."""
+    firsts = (np.arange(steps) * ranks + rank) * per_step
+    return torch.from_numpy(mixed(seed, firsts[:, None] + np.arange(per_step)))
+
+
+class CountingText(nn.Module):
+    """Each sample counts through a quarter of the vocabulary, from its own start, by 1 or 2."""
+
+    def __init__(self, shape: TransformerShape) -> None:
+        super().__init__()
+        self.alphabet = shape.vocabulary // 4
+        self.positions = nn.Buffer(torch.arange(shape.context + 1))
+
+    def forward(self, keys: torch.Tensor) -> Batch:
+        keys = keys[..., None]
+        return (((keys >> 1) + (1 + keys % 2) * self.positions) % self.alphabet,)
+
+
+class MaskedText(CountingText):
+    """Every seventh token is hidden: as many in each sample, so that each weighs the same."""
+
+    def forward(self, keys: torch.Tensor) -> Batch:
+        text, hidden = super().forward(keys)[0][..., :-1], self.positions[:-1] % 7 == 0
+        return text.masked_fill(hidden, self.alphabet), text.masked_fill(~hidden, _IGNORED)
+
+
+class Rows(nn.Module):
+    """Draws from the rows of given tensors."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        for index, tensor in enumerate(tensors):
+            self.register_buffer(str(index), tensor.detach())
+
+    def forward(self, keys: torch.Tensor) -> Batch:
+        return tuple(each[keys % len(each)] for each in self.buffers())
+
+
+class LabelledNoise(Rows):
+    """A few fixed inputs with a label each. One label in four is wrong, so that the loss never
+    nears zero, where denormal gradients would slow a CPU down.
     """
 
-    def __init__(self, shape: Model, seed: int, indices: np.ndarray, device: torch.device) -> None:
-        self._alphabet = shape.vocabulary // 4
-        self._starts = torch.from_numpy(mixed(seed, 0, indices) % self._alphabet).to(device)
-        self._strides = torch.from_numpy(1 + mixed(seed, 1, indices) % 2).to(device)
-        self._positions = torch.arange(shape.context + 1, device=device)
+    def __init__(self, size: Sequence[int], classes: int, inputs: int = 16) -> None:
+        super().__init__([torch.randn(inputs, *size), torch.arange(inputs) % classes])
+        self.classes = classes
 
-    def batch(self, step: int) -> torch.Tensor:
-        counted = self._starts[step, :, None] + self._strides[step, :, None] * self._positions
-        return counted % self._alphabet
+    def forward(self, keys: torch.Tensor) -> Batch:
+        inputs, labels = super().forward(keys)
+        return inputs, (labels + ((keys >> 32) % 4 == 0)) % self.classes

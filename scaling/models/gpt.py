@@ -6,7 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from scaling.config.settings import Model
+from scaling.config.settings import TransformerShape
+
+
+def attend(projected: torch.Tensor, heads: int, causal: bool) -> torch.Tensor:
+    """`projected` holds each token's query, key and value side by side."""
+    parts = projected.unflatten(-1, (3, heads, -1)).unbind(2)
+    query, key, value = (each.transpose(1, 2) for each in parts)
+    attended = F.scaled_dot_product_attention(query, key, value, is_causal=causal)
+    return attended.transpose(1, 2).flatten(2)
 
 
 class Block(nn.Module):
@@ -21,15 +29,13 @@ class Block(nn.Module):
         self.mlp_out = nn.Linear(4 * width, width)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        projected = self.attention_in(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
-        query, key, value = (each.transpose(1, 2) for each in projected.unbind(2))
-        attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
-        x = x + self.attention_out(attended.transpose(1, 2).flatten(2))
+        projected = self.attention_in(self.attention_norm(x))
+        x = x + self.attention_out(attend(projected, self.heads, causal=True))
         return x + self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(x))))
 
 
 class GPT(nn.Module):
-    def __init__(self, shape: Model) -> None:
+    def __init__(self, shape: TransformerShape) -> None:
         super().__init__()
         self.tokens = nn.Embedding(shape.vocabulary, shape.width)
         self.positions = nn.Embedding(shape.context, shape.width)

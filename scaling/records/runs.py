@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from scaling.records.base import Fields, Record
 from scaling.records.machine import Topology
+from scaling.records.training import Bucket, Communication, GpuUse, Gradient, Straggler
 
 NO_FABRIC = "none"  # the label of one GPU alone; a fabric that is not known is None
 
@@ -117,6 +118,8 @@ class Train(Run):
     scaling: Literal["weak", "strong"] = "weak"
     batch_size: int | None = None
     global_batch_size: int | None = None
+    accumulation: int | None = None
+    strategy: str | None = None
     precision: str | None = None
     parameters: int | None = None
     gradient_bytes: int | None = None
@@ -125,9 +128,21 @@ class Train(Run):
     samples_per_s: float | None = None
     tokens_per_s: float | None = None
     mfu: float | None = None
+    compile_time_s: float | None = None
+    input_wait_s: float | None = None
     peak_memory_bytes: int | None = None
+    device_memory_bytes: int | None = None
+    out_of_memory: bool | None = None
     losses: list[float | None] | None = None
     skipped_steps: int | None = None
     parameters_agree: bool | None = None
     breakdown_s: dict[str, float] | None = None
+    phases_s: dict[str, list[list[float]]] | None = None
+    stragglers: list[Straggler] | None = None
+    gradients: list[Gradient] | None = None
+    buckets: list[Bucket] | None = None
+    communication: Communication | None = None
+    gpu_use: list[GpuUse] | None = None
+    energy_per_sample_j: float | None = None
+    profiled: bool = False
     samples_s: list[list[float]] | None = None

@@ -9,8 +9,9 @@ from scaling.analysis.sweep import Sweep, summarise, sweeps
 from scaling.messages import counted
 from scaling.records.base import Record
 from scaling.records.machine import Topology
-from scaling.records.runs import Run
+from scaling.records.runs import Run, Train
 from scaling.records.units import format_bandwidth, format_size, format_time
+from scaling.report import causes, train_text
 from scaling.report.console import UNKNOWN, cell, plain, print_table
 from scaling.report.terminal import RunPrinter
 from scaling.report.topology import print_topology
@@ -66,6 +67,30 @@ def efficiency_tables(curves: Sequence[Curve]) -> list[Table]:
     return tables
 
 
+def cause_tables(curves: Sequence[Curve]) -> list[Table]:
+    headers = ["fabric", "origin", "ranks", "lost", *map(causes.spoken, causes.CAUSES)]
+    return [
+        Table(
+            f"Efficiency lost by cause: {titled(family[0][0].workload, family[0][0].variant)}",
+            headers,
+            [row for curve, found in family for row in causes.rows(curve, found)],
+            [causes.sentence(curve, found[-1]) for curve, found in family],
+        )
+        for family in grouped(
+            causes.explained(curves), lambda each: (each[0].workload, each[0].variant)
+        )
+    ]
+
+
+def straggler_tables(records: Sequence[Record]) -> list[Table]:
+    rows = [
+        [run.id or run.workload, train_text.stragglers(run)]
+        for run in records
+        if isinstance(run, Train) and run.stragglers
+    ]
+    return [Table("Stragglers", ["run", "ranks that the others wait for"], rows)] * bool(rows)
+
+
 def bandwidth_tables(found: Sequence[Sweep]) -> list[Table]:
     headers = ["fabric", "origin", "ranks", "nodes", "launches", "latency", "peak busbw"]
     tables = []
@@ -107,7 +132,9 @@ def trouble_tables(records: Sequence[Record]) -> list[Table]:
 
 
 def print_summary(records: Sequence[Record]) -> None:
-    tables = bandwidth_tables(sweeps(records)) + efficiency_tables(efficiency_curves(records))
+    curves = efficiency_curves(records)
+    tables = bandwidth_tables(sweeps(records)) + efficiency_tables(curves)
+    tables += cause_tables(curves) + straggler_tables(records)
     for table in tables + trouble_tables(records):
         print(f"\n{plain(table.title)}")
         print_table(table.headers, table.rows, table.left)

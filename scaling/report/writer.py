@@ -14,7 +14,7 @@ from scaling.files import replace_text
 from scaling.records.base import Record
 from scaling.records.links import Links
 from scaling.records.runs import Run
-from scaling.report import figures, heat_map, links_text, spreadsheet, style, tables
+from scaling.report import causes, figures, heat_map, links_text, spreadsheet, style, tables
 
 
 def write_report(records: Sequence[Record], out: Path, skipped: Sequence[str] = ()) -> list[Path]:
@@ -29,6 +29,7 @@ def write_report(records: Sequence[Record], out: Path, skipped: Sequence[str] = 
             **({"links": heat_map.links(paired)} if paired else {}),
             "efficiency": figures.efficiency(curves),
             "throughput": figures.throughput(curves),
+            "causes": causes.figure(curves),
             "bandwidth": figures.bandwidth(found),
         }.items():
             figure.savefig(out / f"{name}.png")
@@ -45,6 +46,8 @@ def write_report(records: Sequence[Record], out: Path, skipped: Sequence[str] = 
         curves=curves,
         images={name: base64.b64encode(path.read_bytes()).decode() for name, path in drawn.items()},
         efficiency=tables.efficiency_tables(curves),
+        causes=tables.cause_tables(curves),
+        stragglers=tables.straggler_tables(records),
         bandwidth=tables.bandwidth_tables(found),
         links=[(run, links_text.verdict_of(run)) for run in paired],
         trouble=tables.trouble_tables(records),

@@ -51,7 +51,8 @@ def describe(device: torch.device) -> Device:
         return Device(kind="cpu", name=_cpu_name())
     card = torch.cuda.get_device_properties(device)
     # torch.cuda.is_bf16_supported() also says yes where bf16 is only emulated.
-    return Device(kind="cuda", name=card.name, tf32=card.major >= 8, bf16=card.major >= 8)
+    ampere, ada = card.major >= 8, (card.major, card.minor) >= (8, 9)
+    return Device(kind="cuda", name=card.name, tf32=ampere, bf16=ampere, fp8=ada)
 
 
 def gpu_uuid(device: torch.device) -> str | None:

@@ -42,6 +42,7 @@ class World:
         self.cuda_problem: str | None = None
         self.oversubscribed = False
         self.nccl_log: Path | None = None
+        self.out = Path()  # the run's folder, from `start` on
 
     @property
     def on_gpu(self) -> bool:
@@ -107,6 +108,7 @@ class World:
 
     def start(self, settings: Settings, out: Path | None) -> float:
         """Start the process group, and return the seconds that it took."""
+        self.out = out or self.out
         if self.on_gpu:
             os.environ.update(fabrics.steering(settings.fabric, self.topology, self.nodes))
         os.environ.update({name: text for name, text in settings.nccl.items() if text is not None})

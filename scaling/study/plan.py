@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from scaling.config.assignment import Assignment
+from scaling.config.combinations import check_training
 from scaling.config.compose import load_settings
 from scaling.config.limits import Device, batch_per_rank, precision_on
 from scaling.config.overrides import key_of, parsed, written
@@ -16,6 +17,7 @@ from scaling.errors import UsageError
 from scaling.files import shipped
 from scaling.records.storage import new_name
 from scaling.study.experiment import Part, Situation, as_overrides, load_experiment, read_yaml
+from scaling.study.imports import check_imports
 from scaling.study.launchers import launcher_for
 from scaling.study.launchers.base import PlannedRun
 
@@ -158,6 +160,8 @@ def _run(program: str, overrides: list[str], ranks: int, device: Device) -> Plan
     if program == "train":
         precision_on(device, settings)
         batch_per_rank(settings, ranks)
+        check_training(settings, ranks)
+        check_imports(settings)
     latest = {key_of(each): each for each in overrides if each != "fabric=auto"}
     if settings.fabric == "auto":
         latest.pop("fabric", None)

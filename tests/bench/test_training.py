@@ -1,9 +1,14 @@
+import re
+from functools import partial
+from importlib.util import find_spec
 from statistics import fmean
 
 import pytest
 import torch
 
 from scaling.bench.trainer import Trainer
+from scaling.config.limits import Device
+from scaling.runtime import devices
 from tests.ranks import launch
 
 SHORT = ["train.steps=4", "train.warmup_steps=1"]
@@ -47,10 +52,10 @@ def test_steps_that_the_scaler_skips_are_counted(tmp_path):
 def drift_on_rank_2(rank):
     real = Trainer.step
 
-    def step(self, batch):
+    def step(self, *given):
         if rank == 2:
             next(self.model.parameters()).data[0, 0] += 1e-6
-        return real(self, batch)
+        return real(self, *given)
 
     Trainer.step = step
 
@@ -73,3 +78,38 @@ def test_strong_scaling_splits_the_global_batch_or_refuses(tmp_path):
     refused = launch(tmp_path / "b", 2, "train", "train.global_batch_size=7")
     assert "multiple of 2" in refused.refusal
     assert not (refused.out / "result.json").exists()
+
+
+def run_out_on_rank_1(rank):
+    if rank == 1:
+        Trainer.step = lambda *_: torch.empty(2**50, dtype=torch.uint8)
+
+
+def test_running_out_of_memory_is_recorded_with_the_batch_and_the_memory(tmp_path):
+    other = launch(tmp_path / "a", 2, "train", *SHORT, plant=run_out_on_rank_1).result
+    assert re.search(r"rank 1 .* out of memory at a batch of 8 .* used \S+ .iB of", other["error"])
+    huge = launch(tmp_path / "b", 1, "train", "model=mlp-wide", "model.width=1000000").result
+    assert (huge["status"], huge["out_of_memory"], huge["batch_size"]) == ("failed", True, 8)
+    assert 0 < huge["peak_memory_bytes"] < huge["device_memory_bytes"]
+
+
+def test_a_model_that_does_not_import_is_refused_once(tmp_path):
+    refused = launch(tmp_path, 2, "train", "model=no_such_package:build")
+    assert "No module named 'no_such_package'" in refused.refusal
+
+
+def fp8_in_software(rank):
+    from torchao import float8
+
+    real, config = float8.convert_to_float8_training, float8.Float8LinearConfig(emulate=True)
+    float8.convert_to_float8_training = partial(real, config=config)
+    devices.describe = lambda _: Device(kind="cpu", name="CPU", fp8=True)
+
+
+@pytest.mark.skipif(not find_spec("torchao"), reason="no torchao")
+def test_fp8_is_close_to_bf16_and_not_the_same(tmp_path):
+    small = [*SHORT, "model=gpt-micro", "train.batch_size=2"]
+    half = launch(tmp_path / "a", 1, "train", *small, "precision=bf16").ok
+    eighth = launch(tmp_path / "b", 1, "train", *small, "precision=fp8", plant=fp8_in_software).ok
+    assert eighth["losses"] == pytest.approx(half["losses"], rel=0.02)
+    assert eighth["losses"] != half["losses"]

@@ -1,7 +1,8 @@
 """The rates and the pace of an emulated run. Nothing here says how long a collective takes."""
 
 from scaling.analysis.blank import emulated_gpu
-from scaling.analysis.flops import gpt_flops_per_sample
+from scaling.analysis.flops import flops_per_sample
+from scaling.config.combinations import SHARDED
 from scaling.config.limits import batch_per_rank, precision_on
 from scaling.config.settings import Settings
 from scaling.errors import UsageError
@@ -62,11 +63,11 @@ def _stretched(settings: Settings, gpu: catalogue.GpuSpec, layout: Layout) -> Em
     peak = gpu.peak_flops_per_s(precision_on(emulated_gpu(gpu.key), settings))
     if peak is None:
         raise UsageError(f"the catalogue has no {settings.precision} figure for {gpu.name}")
-    flops = gpt_flops_per_sample(settings.model) * batch_per_rank(settings, layout.ranks)
+    flops = _paced_flops(settings) * batch_per_rank(settings, layout.ranks)
     compute_s = flops / (peak * emulate.mfu) * stretch
-    if compute_s > settings.timeout:
+    if (step_s := compute_s * settings.train.accumulation) > settings.timeout:
         raise UsageError(
-            f"a stretched step of {settings.model.name} would take {format_time(compute_s)}: use "
+            f"a stretched step of {settings.model.name} would take {format_time(step_s)}: use "
             "model=gpt-micro with as many tokens a batch, which gives nearly the same efficiency"
         )
     return Emulation(
@@ -79,3 +80,20 @@ def _stretched(settings: Settings, gpu: catalogue.GpuSpec, layout: Layout) -> Em
         compute_s=compute_s,
         stands_for=stands_for,
     )
+
+
+def _paced_flops(settings: Settings) -> float:
+    """The work in a sample. Pacing waits in linear layers, and in nothing else."""
+    flops, train = flops_per_sample(settings.model), settings.train
+    unpaced = {
+        f"model={settings.model.name}": flops is None,
+        # The pace would absorb the time for which an all-gather holds up a layer.
+        f"strategy={settings.strategy}": settings.strategy in SHARDED,
+        "train.checkpointing": train.checkpointing,
+        "train.compile": train.compile,
+        "loader.workers": settings.loader.workers is not None,
+    }
+    if flops is None or any(unpaced.values()):
+        what = " or ".join(name for name, found in unpaced.items() if found)
+        raise UsageError(f"emulate.gpu cannot pace {what}: use emulate.rate, with real compute")
+    return flops

@@ -1,0 +1,76 @@
+"""How much memory training takes, and what is recorded when there is too little."""
+
+import re
+import resource
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
+import torch
+
+from scaling.config.combinations import SHARDED
+from scaling.config.settings import Settings
+from scaling.errors import RunError
+from scaling.models import families
+from scaling.records.runs import Train
+from scaling.records.units import format_size
+from scaling.runtime.world import World
+
+
+def out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        "can't allocate memory" in str(error)
+    )
+
+
+def peak_bytes(world: World) -> int:
+    if world.on_gpu:
+        return torch.cuda.max_memory_allocated()
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return resident if sys.platform == "darwin" else resident * 1024
+
+
+def device_bytes(world: World) -> int:
+    if world.on_gpu:
+        return torch.cuda.get_device_properties(world.device).total_memory
+    return psutil.virtual_memory().total
+
+
+def check_fit(world: World, settings: Settings) -> None:
+    """On the CPU a model that is too large gets its rank killed, with no error to record."""
+    if world.on_gpu or settings.model.family == "own":
+        return
+    with torch.device("meta"):
+        model, _ = families.build(settings.model, 1)
+    # Weights, the copy to rewind to, gradients and Adam's two moments. Every rank builds it whole.
+    shared = 5 if settings.strategy in SHARDED else 2 if settings.strategy == "zero1" else 0
+    copies = max(1, 5 - shared + shared / world.size)
+    here = sum(rank.host == world.host for rank in world.ranks)
+    needed = here * copies * sum(each.nbytes for each in model.parameters())
+    if needed > device_bytes(world):
+        raise MemoryError(f"the model's state would take {format_size(needed)} on this node")
+
+
+@contextmanager
+def shortage_recorded(world: World, record: Train) -> Iterator[None]:
+    record.device_memory_bytes = device_bytes(world)
+    try:
+        yield
+    except Exception as error:
+        if not out_of_memory(error):
+            raise
+        record.out_of_memory, record.peak_memory_bytes = True, peak_bytes(world)
+        # All of it is in the message too: that is what is kept of a rank other than 0.
+        raise RunError(
+            f"rank {world.rank} on {world.host} ran out of memory at a batch of "
+            f"{record.batch_size} a rank, having used {format_size(record.peak_memory_bytes)} of "
+            f"{format_size(record.device_memory_bytes)} ({_request(error)}): lower the batch and "
+            "raise train.accumulation, or use train.checkpointing=true or strategy=fsdp"
+        ) from None
+    record.out_of_memory = False
+
+
+def _request(error: Exception) -> str:
+    asked = re.search(r"tried to allocate [\d.]+ \w+", str(error), re.IGNORECASE)
+    return asked[0] if asked else str(error).partition("\n")[0] or type(error).__name__

@@ -1,0 +1,98 @@
+"""From settings to a model on its device, with everything applied that needs no other rank."""
+
+from dataclasses import dataclass
+from itertools import chain
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    apply_activation_checkpointing,
+)
+
+from scaling.analysis.flops import flops_per_sample
+from scaling.bench import precision as precisions
+from scaling.bench import strategies
+from scaling.bench.trainer import Trainer
+from scaling.config.settings import Settings
+from scaling.errors import UsageError
+from scaling.models import families
+from scaling.models.data import Batch
+from scaling.records.runs import Train
+from scaling.runtime.world import World
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that is needed to make a run's model, as often as it is wanted."""
+
+    world: World
+    settings: Settings
+    precision: str
+    batch_size: int
+
+    def built(self) -> tuple[nn.Module, nn.Module]:
+        """The model and the source of its samples."""
+        # A user's function makes its batch too, which should differ from rank to rank.
+        own = self.settings.model.family == "own"
+        torch.manual_seed(self.settings.seed + self.world.rank * own)
+        return families.build(self.settings.model, self.batch_size)
+
+    def trainer(self, model: nn.Module, alone: bool = False) -> Trainer:
+        world, settings = self.world, self.settings
+        self._transform(model.to(world.device))
+        if alone:
+            parallel = strategies.plain(model, settings.train)
+        else:
+            if settings.model.family == "own":
+                _copy_from_first_rank(model)
+            parallel = strategies.apply(model, world, settings, self.precision)
+        if settings.train.compile:
+            model.compile()  # inside DDP, so that the graph is cut at buckets and they overlap
+        return Trainer(parallel, world.device, self.precision, settings.train.accumulation)
+
+    def _transform(self, model: nn.Module) -> None:
+        train, name = self.settings.train, self.settings.model.name
+        if self.precision == "fp8":
+            precisions.to_fp8(model)
+        if train.channels_last:
+            if not any(each.dim() == 4 for each in model.parameters()):
+                raise UsageError(f"train.channels_last is for convolutions, and {name} has none")
+            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if train.checkpointing:
+            blocks = set(families.blocks_of(model))
+            if not blocks:
+                raise UsageError(
+                    f"train.checkpointing recomputes the members of a ModuleList or a Sequential, "
+                    f"and {name} has neither"
+                )
+            apply_activation_checkpointing(model, check_fn=lambda module: module in blocks)
+
+
+def built_everywhere(recipe: Recipe) -> tuple[nn.Module, nn.Module]:
+    """Refuses on every rank if any must: a user's file may be missing on one node."""
+    refusal = None
+    try:
+        built = recipe.built()
+    except UsageError as error:
+        refusal = str(error) + f" (on {recipe.world.host})" * (recipe.world.nodes > 1)
+    if refusal := recipe.world.control.agree(refusal, lambda all: next(filter(None, all), None)):
+        raise UsageError(refusal)
+    return built
+
+
+def describe(model: nn.Module, batch: Batch, settings: Settings, record: Train) -> None:
+    """Before any transformation: recomputing is no useful work, and a shard is not the model."""
+    record.parameters = sum(each.numel() for each in model.parameters())
+    record.gradient_bytes = sum(each.nbytes for each in model.parameters() if each.requires_grad)
+    try:
+        flops = flops_per_sample(settings.model) or families.counted_flops(model, batch)
+        record.flops_per_sample = flops or None
+    except Exception as error:  # such as a branch on a tensor's value, which meta tensors lack
+        cause = str(error).partition("\n")[0]
+        record.warnings.append(f"the model's FLOPs could not be counted, so no MFU: {cause}")
+
+
+def _copy_from_first_rank(model: nn.Module) -> None:
+    for tensor in chain(model.parameters(), model.buffers()):
+        dist.broadcast(tensor.detach(), 0)

@@ -1,0 +1,25 @@
+"""Training settings that cannot work together, on any hardware."""
+
+from scaling.config.settings import Settings
+from scaling.errors import UsageError
+
+SHARDED = ("fsdp", "hsdp")
+
+
+def check_training(settings: Settings, ranks: int) -> None:
+    train, model, strategy = settings.train, settings.model, settings.strategy
+    shard = train.shard_ranks
+    if strategy == "hsdp" and shard and ranks > shard and ranks % shard:
+        raise UsageError(f"train.shard_ranks={shard} does not divide {ranks} ranks")
+    if train.bucket_mb and strategy in SHARDED:
+        raise UsageError(f"{strategy} sends whole layers, not buckets: leave out train.bucket_mb")
+    if train.channels_last and strategy in SHARDED:
+        raise UsageError(
+            f"{strategy} shards only contiguous weights: leave out train.channels_last"
+        )
+    if train.channels_last and model.family not in ("resnet", "own"):
+        raise UsageError(f"train.channels_last is for convolutions, and {model.name} has none")
+    if settings.precision == "fp8" and model.family == "resnet":
+        raise UsageError(f"precision=fp8 is for linear layers, not {model.name}: use bf16")
+    if train.compile and train.warmup_steps < 2:
+        raise UsageError("train.compile would be timed with the steps: use train.warmup_steps=2")

@@ -1,0 +1,91 @@
+import pytest
+
+from scaling.analysis import breakdown, buckets
+from scaling.analysis.efficiency import efficiency_curves
+from scaling.analysis.losses import losses
+from scaling.records.runs import Rank
+from scaling.records.training import Bucket
+from scaling.report.writer import write_report
+from tests.made_up import train
+
+RANKS = [Rank(rank=rank, host=f"node{rank}", device="cpu") for rank in range(3)]
+
+
+def phases(compute, inputs=((0,) * 4,) * 3, alone=10):
+    """Four steps on three ranks. The link takes 5 after the last has arrived."""
+    pairs = zip(compute, inputs, strict=True)
+    arrivals = [[a + b for a, b in zip(*rank, strict=True)] for rank in pairs]
+    last = [max(step) for step in zip(*arrivals, strict=True)]
+    return {
+        "input": inputs,
+        "compute": compute,
+        "compute_alone": [[alone] * 4] * 3,
+        "blocked": [[5 + end - at for end, at in zip(last, own, strict=True)] for own in arrivals],
+        "optimizer": [[1] * 4] * 3,
+    }
+
+
+def test_the_rank_that_waits_least_is_the_straggler():
+    found = phases([[12] * 4, [12] * 4, [20] * 4])
+    assert breakdown.parts(found, 26.5) == {
+        "compute": 10,
+        "exposed_communication": 5,
+        "slowed_by_overlap": 2,
+        "waiting_for_slowest": 8,
+        "input": 0,
+        "optimizer": 1,
+        "remainder": 0.5,
+    }
+    (straggler,) = breakdown.stragglers(found, RANKS)
+    assert (straggler.host, straggler.cause, straggler.late_s) == ("node2", "compute", 8)
+
+
+def test_stalls_that_go_round_cost_time_and_blame_no_rank():
+    found = phases([[22, 10, 10, 22], [10, 22, 10, 10], [10, 10, 22, 10]])
+    parts = breakdown.parts(found, 28)
+    assert (parts["waiting_for_slowest"], parts["exposed_communication"]) == (9, 5)
+    assert breakdown.stragglers(found, RANKS) == []
+
+
+def test_a_loader_that_stalls_now_and_then_on_one_rank_is_input():
+    found = phases([[10] * 4] * 3, inputs=[[0] * 4, [0, 0, 0, 16], [0] * 4])
+    parts = breakdown.parts(found, 20)
+    assert (parts["input"], parts["waiting_for_slowest"], parts["remainder"]) == (4, 0, 0)
+    assert [(each.rank, each.cause) for each in breakdown.stragglers(found, RANKS)] == [
+        (1, "input")
+    ]
+
+
+def test_a_probe_that_disagrees_with_the_steps_shows_in_the_remainder():
+    parts = breakdown.parts(phases([[10] * 4] * 3, alone=13), 16)
+    assert (parts["slowed_by_overlap"], parts["remainder"]) == (0, -3)
+
+
+def test_buckets_on_their_way_together_count_once():
+    spans = [(1, 5), (2, 4), (4, 7), (9, 10)]
+    sent = [Bucket(size_bytes=1, ready_s=ready, done_s=done) for ready, done in spans]
+    assert buckets.in_flight_s(sent) == 7
+
+
+def run(ranks, samples, scaling="weak", **parts):
+    return train(ranks, samples / sum(parts.values()), breakdown_s=parts, scaling=scaling)
+
+
+def test_under_strong_scaling_an_optimizer_that_stays_the_same_costs_efficiency():
+    one = run(1, 8, "strong", compute=8, optimizer=2)
+    four = run(4, 8, "strong", compute=2, optimizer=2, exposed_communication=1)
+    (loss,) = losses(*efficiency_curves([one, four]))
+    assert loss.by_cause == {"compute": 0, "optimizer": 0.3, "exposed_communication": 0.2}
+    assert loss.total == pytest.approx(1 - loss.scale.efficiency)
+
+
+def test_the_report_names_the_main_cause(tmp_path):
+    drawn = write_report([run(1, 1, compute=6), run(2, 2, compute=7, input=3)], tmp_path)
+    assert tmp_path / "causes.png" in drawn
+    said = "0.40 of efficiency is lost, and the main cause is waiting for input (0.30)"
+    assert said in (tmp_path / "report.html").read_text()
+
+
+def test_a_profiled_run_joins_no_curve():
+    (curve,) = efficiency_curves([train(1, 10), train(2, 5, profiled=True), train(4, 40)])
+    assert [scale.ranks for scale in curve.scales] == [1, 4]

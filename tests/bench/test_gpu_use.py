@@ -1,0 +1,70 @@
+"""NVML sampling, against a made-up library."""
+
+import itertools
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+
+from scaling.hardware import sampler
+from scaling.runtime import devices
+from tests.ranks import launch, wait_until
+
+
+def unsupported(*_):
+    raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+
+def made_up(reasons=0x04):
+    return {
+        "nvmlInit": lambda: None,
+        "nvmlDeviceGetHandleByUUID": lambda uuid: uuid,
+        "nvmlDeviceGetMigMode": unsupported,
+        "nvmlDeviceGetUtilizationRates": lambda _: SimpleNamespace(gpu=90),
+        "nvmlDeviceGetClockInfo": lambda _, kind: 1500,
+        "nvmlDeviceGetPowerUsage": lambda _: 400_000,
+        "nvmlDeviceGetCurrentClocksThrottleReasons": lambda _: reasons,
+        "nvmlDeviceGetTotalEnergyConsumption": itertools.count(7, 60_000).__next__,
+    }
+
+
+def put_in_place(functions, assign=setattr):
+    counter = functions["nvmlDeviceGetTotalEnergyConsumption"]
+    for name, function in functions.items():
+        assign(pynvml, name, function)
+    assign(pynvml, "nvmlDeviceGetTotalEnergyConsumption", lambda _: counter())
+    assign(sampler, "_EVERY_S", 0.002)
+
+
+def rank_1_runs_hot(rank):
+    put_in_place(made_up(0x44 if rank else 0x04))
+    devices.gpu_uuid = lambda _: f"GPU-{rank}"
+
+
+def test_a_run_records_energy_and_warns_of_heat_but_not_of_the_power_cap(tmp_path):
+    run = launch(tmp_path, 2, "train", "train.steps=3", "train.batch_size=4", plant=rank_1_runs_hot)
+    first, second = run.ok["gpu_use"]
+    assert (first["utilisation"], first["sm_clock_hz"], first["power_w"]) == (0.9, 1.5e9, 400)
+    assert second["throttled"] == {"power_cap": 1, "hardware_thermal": 1}
+    assert run.ok["energy_per_sample_j"] == 2 * 60 / (3 * 8)
+    (warning,) = run.ok["warnings"]
+    assert "rank 1" in warning
+    assert "5 J a sample" in run.stdout
+
+
+def test_what_a_gpu_cannot_tell_stays_unknown(monkeypatch):
+    lacking = ["nvmlDeviceGetTotalEnergyConsumption", "nvmlDeviceGetCurrentClocksThrottleReasons"]
+    put_in_place(made_up() | dict.fromkeys(lacking, unsupported), monkeypatch.setattr)
+    with sampler.GpuSampler("GPU-0") as sampling:
+        wait_until(lambda: sampling.use(0).samples)
+    assert sampling.use(0).throttled is None
+    assert sampling.use(0).energy_j > 0  # from power and time
+
+
+@pytest.mark.parametrize(
+    "fault", [{"nvmlInit": unsupported}, {"nvmlDeviceGetMigMode": lambda _: (1, 1)}]
+)
+def test_no_library_or_a_mig_slice_gives_no_readings(monkeypatch, fault):
+    put_in_place(made_up() | fault, monkeypatch.setattr)
+    with sampler.GpuSampler("GPU-0") as sampling:
+        assert sampling.use(0) is None

@@ -1,0 +1,123 @@
+"""However the work is split, the loss is that of one rank."""
+
+import socket
+from functools import partial
+
+import pytest
+import torch
+
+from tests.ranks import launch
+
+SAME = ["train.steps=12", "train.warmup_steps=2", "train.global_batch_size=8"]
+SHORT = ["train.steps=3", "train.warmup_steps=2", "train.global_batch_size=4"]
+
+
+@pytest.fixture(scope="module")
+def one_rank(tmp_path_factory):
+    return launch(tmp_path_factory.mktemp("one"), 1, "train", *SAME).ok
+
+
+def two_nodes(rank):
+    socket.gethostname = lambda: f"node{rank // 2}"
+
+
+def compile_without_a_c_compiler(rank):
+    torch.compile = partial(torch.compile, backend="aot_eager")
+
+
+@pytest.mark.parametrize(
+    ("ranks", "overrides"),
+    [
+        (2, "strategy=zero1"),
+        (2, "strategy=fsdp"),
+        (4, "strategy=hsdp train.shard_ranks=2 train.accumulation=2"),
+        (1, "train.accumulation=4"),
+        (2, "train.accumulation=2 train.bucket_mb=0.2 train.checkpointing=true"),
+        (2, "strategy=fsdp train.accumulation=2 train.checkpointing=true"),
+        (2, "loader.workers=2 train.accumulation=2"),
+    ],
+)
+def test_the_loss_follows_one_rank(tmp_path, one_rank, ranks, overrides):
+    result = launch(tmp_path, ranks, "train", *SAME, *overrides.split()).ok
+    assert result["losses"] == pytest.approx(one_rank["losses"], rel=1e-4)
+    assert result["parameters_agree"]
+    assert (result["global_batch_size"], result["skipped_steps"]) == (8, 0)
+    assert result["flops_per_sample"] == one_rank["flops_per_sample"]
+    assert result["workload"] != one_rank["workload"]
+    assert (result["input_wait_s"] is not None) == ("loader" in overrides)
+
+
+def test_hsdp_shards_inside_each_node(tmp_path, one_rank):
+    result = launch(tmp_path / "a", 4, "train", *SAME, "strategy=hsdp", plant=two_nodes).ok
+    assert result["losses"] == pytest.approx(one_rank["losses"], rel=1e-4)
+    assert (result["nodes"], result["warnings"]) == (2, [])
+    uneven = launch(tmp_path / "b", 3, "train", "strategy=hsdp", plant=two_nodes)
+    assert "as many ranks on each" in uneven.refusal
+
+
+def test_compiling_is_timed_apart(tmp_path, one_rank):
+    plant = compile_without_a_c_compiler
+    result = launch(tmp_path, 2, "train", *SAME, "train.compile=true", plant=plant).ok
+    assert result["losses"] == pytest.approx(one_rank["losses"], rel=1e-4)
+    assert result["compile_time_s"] > 0
+    assert one_rank["compile_time_s"] is None
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "train.compression=fp16",
+        "train.compression=bf16 strategy=zero1",
+        "train.compression=bf16 strategy=fsdp",
+        "precision=bf16 strategy=fsdp",
+    ],
+)
+def test_half_precision_is_close_and_not_the_same(tmp_path, one_rank, overrides):
+    result = launch(tmp_path, 2, "train", *SAME, *overrides.split()).ok
+    assert result["losses"] == pytest.approx(one_rank["losses"], rel=0.02)
+    assert result["losses"] != pytest.approx(one_rank["losses"], rel=2e-7)
+
+
+@pytest.mark.parametrize("strategy", ["zero1", "fsdp"])
+def test_fp16_scales_its_loss_under_a_sharded_optimizer(tmp_path, strategy):
+    overrides = [*SHORT, "model=gpt-micro", "precision=fp16", f"strategy={strategy}"]
+    result = launch(tmp_path, 2, "train", *overrides).ok
+    assert result["losses"][-1] < result["losses"][0]
+    assert result["skipped_steps"] == 0
+
+
+def count_all_reduces(rank):
+    real = torch.distributed.all_reduce
+
+    def all_reduce(tensor, **named):
+        print(f"sent {tensor.dtype}", flush=True)
+        return real(tensor, **named)
+
+    torch.distributed.all_reduce = all_reduce
+
+
+def test_accumulation_sends_once_a_step_and_compression_in_half(tmp_path):
+    overrides = [*SHORT, "train.accumulation=2", "train.compression=bf16", "train.bucket_mb=25"]
+    run = launch(tmp_path, 2, "train", *overrides, plant=count_all_reduces)
+    assert run.ok["batch_size"] == 1
+    assert run.stdout.count("sent ") == run.stdout.count("sent torch.bfloat16") == 2 * (2 + 3)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "model=bert-tiny",
+        "model=mlp-wide model.width=64 strategy=zero1",
+        "model=resnet-small train.channels_last=true strategy=zero1",
+        "model=resnet-small precision=bf16 strategy=fsdp",
+        "model=examples/own_model.py:build strategy=fsdp train.checkpointing=true",
+        "model=examples.own_model:build loader.workers=0",
+    ],
+)
+def test_every_family_learns(tmp_path, overrides):
+    steps = ["train.steps=12", "train.warmup_steps=0", "train.batch_size=4"]
+    result = launch(tmp_path, 2, "train", *steps, *overrides.split()).ok
+    assert sum(result["losses"][-4:]) < sum(result["losses"][:4])
+    assert result["parameters_agree"]
+    assert result["flops_per_sample"] > result["parameters"]
+    assert (result["tokens_per_s"] is not None) == ("bert" in overrides)

@@ -1,0 +1,43 @@
+"""What a study refuses before it launches anything."""
+
+import pytest
+
+from scaling.errors import UsageError
+from scaling.study.plan import make_plan
+from tests.study.test_plan import machine  # noqa: F401
+
+WEAK = ["experiment=weak", "study.repeats=1", "study.ranks=[4]"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("precision=fp8 emulate.gpu=a100", "Ada or Hopper.*A100"),
+        ("precision=fp8", "Ada or Hopper.*CPU"),
+        ("train.global_batch_size=12 train.accumulation=2", "multiple of 8"),
+        ("model=no_such_file.py:build", "does not import: there is no file"),
+        ("model=gpt-huge", "one of .*my_model.py:build"),
+        ("model=resnet-50 model.heads=4", "no setting 'model.heads'.*model.stages"),
+        ("model=mlp-wide model.width=0", "^model.width=0"),
+        ("model=a.py:build model.width=4", "no setting 'model.width'"),
+        ("strategy=hsdp train.shard_ranks=3", "does not divide 4"),
+        ("strategy=fsdp train.bucket_mb=5", "not buckets"),
+        ("train.channels_last=true", "gpt-tiny has none"),
+        ("train.compile=true train.warmup_steps=0", "warmup_steps"),
+        ("emulate.gpu=h100 strategy=fsdp", "cannot pace strategy=fsdp"),
+        ("emulate.gpu=h100 model=resnet-small", "cannot pace model=resnet-small"),
+        ("emulate.gpu=h100 train.checkpointing=true", "cannot pace train.checkpointing"),
+    ],
+)
+def test_what_cannot_work_is_refused(overrides, message):
+    with pytest.raises(UsageError, match=message):
+        make_plan([*WEAK, *overrides.split()])
+
+
+def test_the_strategies_experiment_runs_what_it_can():
+    def strategies(*overrides):
+        plan = make_plan(["experiment=strategies", "study.repeats=1", *overrides])
+        return {run.settings.strategy for run in plan.runs}
+
+    assert strategies("study.ranks=[2]") == {"ddp", "zero1", "fsdp", "hsdp"}
+    assert strategies("study.ranks=[2]", "emulate.gpu=h100") == {"ddp", "zero1"}
