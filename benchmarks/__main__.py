@@ -2,7 +2,7 @@
 
 import sys
 
-from benchmarks import detection, emulation, harness, tuned
+from benchmarks import detection, emulation, explained, harness, mfu, tuned
 
 BENCHMARKS = {
     "allreduce": tuned.allreduce,
@@ -11,6 +11,10 @@ BENCHMARKS = {
     "stopping": harness.stopping,
     "links": detection.links,
     "compare": detection.compare,
+    "follows": explained.follows,
+    "breakdown": explained.breakdown,
+    "planted": explained.planted,
+    "mfu": mfu.gpt_small,
     "rates": emulation.rates,
     "quickstart": emulation.quickstart,
 }
