@@ -50,11 +50,16 @@ def efficiency_curves(records: Iterable[Record]) -> list[Curve]:
     ]
     runs.sort(key=lambda run: (run.origin != "measured", run.workload, run.varied()))
     curves = []
-    for family in grouped(runs, lambda run: (run.workload, run.varied(), run.origin, run.scaling)):
+    for family in grouped(runs, lambda run: (run.workload, _variant(run), run.origin, run.scaling)):
         on_fabrics = [run for run in family if run.fabric != NO_FABRIC] or family
         found = [_curve(own, family) for own in grouped(on_fabrics, lambda run: run.fabric)]
         curves += sorted(found, key=lambda curve: -curve.scales[-1].efficiency)
     return curves
+
+
+def _variant(run: Train) -> str:
+    """Nothing says that two imported tables are of the same cluster."""
+    return run.source or run.varied()
 
 
 def _curve(own: list[Train], family: list[Train]) -> Curve:
@@ -72,7 +77,13 @@ def _curve(own: list[Train], family: list[Train]) -> Curve:
     last = ordered[-1]
     scales = [_scale(runs, baseline) for runs in [baseline, *others]]
     return Curve(
-        last.workload, last.varied(), last.scaling, last.origin, last.fabric, last.emulation, scales
+        last.workload,
+        _variant(last),
+        last.scaling,
+        last.origin,
+        last.fabric,
+        last.emulation,
+        scales,
     )
 
 

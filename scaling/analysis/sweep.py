@@ -66,7 +66,7 @@ class Sweep:
 def sweeps(records: Iterable[Record]) -> list[Sweep]:
     """From every point that verified, in runs that ended well or were cut short."""
     runs = [each for each in records if isinstance(each, Collective) and each.status != "failed"]
-    runs.sort(key=lambda run: (run.origin != "measured", run.workload, run.world_size))
+    runs.sort(key=lambda run: (run.origin != "measured", run.workload, run.world_size or 0))
     found = []
     for repeats in grouped(runs, _setting):
         points = [each for run in repeats for each in run.points if each.time_s and not each.wrong]
@@ -78,7 +78,9 @@ def sweeps(records: Iterable[Record]) -> list[Sweep]:
 
 
 def _setting(run: Collective) -> tuple[object, ...]:
-    return run.workload, run.varied(), run.origin, run.fabric, run.world_size, run.nodes
+    # Nothing says that two files, or two sets of hosts in one, are of the same cluster.
+    where = run.source and (run.source, frozenset(rank.host for rank in run.ranks or []))
+    return run.workload, run.varied(), run.origin, run.fabric, run.world_size, run.nodes, where
 
 
 def _mean(points: list[Point]) -> Point:

@@ -15,7 +15,8 @@ from scaling.report import spreadsheet, tables
 def command(given: tuple[str, ...], as_json: bool, as_csv: bool) -> None:
     """Print results as tables.
 
-    A PATH is a result, a folder of them, or - for standard input.
+    A PATH is a result, another tool's output (nccl-tests, NCCL's log, nvidia-smi, ibstat, a
+    profiler trace, a CSV of throughput), a folder of them, or - for standard input.
     """
     if as_json and as_csv:
         raise click.UsageError("give --json or --csv, not both")

@@ -12,6 +12,7 @@ _MARK = "SCALING_RESULT"
 # Anywhere in a line: kubectl may put a pod's name or a time before them.
 _RESULT = re.compile(rf"{_MARK}\s+(?=\{{)")
 _GREETING = re.compile(r"scaling node \d+ of \d+: ")
+MARKS = [_RESULT.pattern, _GREETING.pattern]
 
 
 def greeting(index: int, nodes: int, host: str, ranks: str) -> str:
@@ -21,10 +22,6 @@ def greeting(index: int, nodes: int, host: str, ranks: str) -> str:
 
 def marked(record: Record) -> str:
     return f"{_MARK} {record.model_dump_json()}"
-
-
-def recognises(text: str) -> bool:
-    return bool(_RESULT.search(text) or _GREETING.search(text))
 
 
 def results(text: str, source: str) -> list[Record]:

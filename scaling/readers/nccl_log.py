@@ -6,11 +6,12 @@ sought anywhere in a line, and counts only when it is whole.
 
 import re
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 
+from scaling.readers.text import uncoloured
 from scaling.records.machine import Connection, NcclLog, NetDevice
 from scaling.records.secrets import looks_secret
 
-COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 # Where a message stops: at the next one's "host:pid:thread [gpu]", if that cut in.
 INTRUDER = re.compile(r"\S*:\d+:\d+ \[\d+\]|NCCL (?:INFO|WARN)")
 
@@ -38,27 +39,42 @@ IB_ENTRY = re.compile(r"\[(\d+)\](=\{[^}]*\}|\S+)")
 IB_PORT = re.compile(r"([\w.-]+):(\d+)(?::\d*)*/(IB|RoCE)\b")  # rail and plane may follow the port
 INTERFACE = re.compile(r"\[(\d+)\]([\w.@-]+):\S*<\d+>")
 
+COMMUNICATOR = re.compile(r" rank \d+ n[Rr]anks (\d+) (?:nNodes (\d+) local|cudaDev)")
+REMARK = re.compile(
+    r"NCCL INFO ((?:NET/IB : )?(?:No device found|Failed to open libibverbs"
+    r"|GPU Direct RDMA Disabled|P2P is disabled between|Could not enable P2P).*)"
+)
+WARNING = re.compile(r"NCCL WARN (.*\S)|(Watchdog caught collective operation timeout.*\S)")
+_MOST_QUOTED = 20
+
 
 def read(lines: Iterable[str]) -> NcclLog:
     """One record for all of `lines`. Where ranks disagree on a single value, the first stands."""
-    log = NcclLog(origin="imported")
-    # Every channel and every rank repeats the same few messages, so each is parsed once.
-    channels: dict[str, Connection] = {}
-    device_lists: dict[tuple[str, str], None] = {}
-    networks: dict[str, None] = {}
-
+    reader = Reader()
     for line in lines:
-        if "\x1b" in line:
-            line = COLOUR.sub("", line)
+        reader.feed(line)
+    return reader.record()
+
+
+class Reader:
+    def __init__(self) -> None:
+        self._log = NcclLog(origin="imported")
+        # Every channel and every rank repeats the same few messages, so each is parsed once.
+        self._channels: dict[str, Connection] = {}
+        self._device_lists: dict[tuple[str, str], None] = {}
+        self._networks: dict[str, None] = {}
+
+    def feed(self, line: str) -> None:
+        log, line = self._log, uncoloured(line)
         if " via " in line:
             for match in CHANNEL.finditer(line):
-                if match[0] not in channels:
-                    channels[match[0]] = _connection(match)
+                if match[0] not in self._channels:
+                    self._channels[match[0]] = _connection(match)
         if "Using" in line:
             if found := NETWORK.search(line):
-                networks[found[1]] = None
+                self._networks[found[1]] = None
             elif found := DEVICE_LIST.search(line):
-                device_lists[found[1], INTRUDER.split(found[2])[0]] = None
+                self._device_lists[found[1], INTRUDER.split(found[2])[0]] = None
         if " set " in line and (found := VARIABLE.search(line)):
             _note_variable(log, *found.groups())
         if "NVLS multicast" in line and (found := NVLS.search(line)):
@@ -67,15 +83,37 @@ def read(lines: Iterable[str]) -> NcclLog:
             log.nccl_version = found[1]
         if not log.provider and "NET/OFI Selected" in line and (found := PROVIDER.search(line)):
             log.provider = found[1]
+        if "anks " in line and (found := COMMUNICATOR.search(line)):
+            log.world_size = max(log.world_size or 0, int(found[1]))
+            log.nodes = max(log.nodes or 0, int(found[2] or 0)) or None
+        if found := REMARK.search(line):
+            _quote(log.remarks, found[1])
+        if ("WARN" in line or "Watchdog" in line) and (found := WARNING.search(line)):
+            _quote(log.warnings, found[1] or found[2])
 
-    log.connections = _without_spliced(list(channels.values()), networks)
-    log.transports = sorted({each.transport for each in log.connections})
-    log.gdrdma = any(each.gdrdma for each in log.connections) if log.connections else None
-    used = [name.removeprefix("NET/") for name in log.transports if name.startswith("NET/")]
-    log.network = next(iter(used or networks), None)
-    devices = (device for listed in device_lists for device in _devices(*listed))
-    log.devices = list({repr(device): device for device in devices}.values())
-    return log
+    def record(self) -> NcclLog:
+        log = self._log
+        log.connections = _without_spliced(list(self._channels.values()), self._networks)
+        log.transports = sorted({each.transport for each in log.connections})
+        log.gdrdma = any(each.gdrdma for each in log.connections) if log.connections else None
+        used = [name.removeprefix("NET/") for name in log.transports if name.startswith("NET/")]
+        log.network = next(iter(used or self._networks), None)
+        devices = (device for listed in self._device_lists for device in _devices(*listed))
+        log.devices = list({repr(device): device for device in devices}.values())
+        return log
+
+
+def _quote(quoted: list[str], message: str) -> None:
+    """Once, however many ranks said it with their own numbers."""
+    if len(quoted) < _MOST_QUOTED:
+        message = INTRUDER.split(message)[0].strip()[:300]
+        if _wording(message) not in map(_wording, quoted):
+            quoted.append(message)
+
+
+@lru_cache
+def _wording(message: str) -> str:
+    return re.sub(r"\w*\d\w*", "", message)
 
 
 def _connection(match: re.Match[str]) -> Connection:

@@ -1,19 +1,25 @@
-"""The paths that reading commands take: a result, a folder of them, or - for standard input."""
+"""The paths that reading commands take: a file, a folder, or - for standard input."""
 
+import shutil
 import sys
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import IO
 
 from scaling.errors import UsageError
 from scaling.messages import say
-from scaling.readers import job_log
+from scaling.readers import formats
 from scaling.records import storage
 from scaling.records.base import Record
 
+_STUDY = "plan.json"
+
 
 def read(paths: Iterable[str | Path]) -> list[Record]:
-    """A run that is given twice, or was copied, counts once: it is not a repeat."""
-    records = [record for path in paths for record in _read(path)]
+    """A file or a run that is given twice, or a run that was copied, counts once."""
+    seen: set[Path] = set()
+    records = [record for path in paths for record in _read(path, seen)]
     unique = {
         (getattr(each, "id", None) or index, getattr(each, "started", None)): each
         for index, each in enumerate(records)
@@ -21,28 +27,56 @@ def read(paths: Iterable[str | Path]) -> list[Record]:
     return list(unique.values())
 
 
-def _read(given: str | Path) -> list[Record]:
+def _read(given: str | Path, seen: set[Path]) -> list[Record]:
     if given == "-":
-        return _parse(sys.stdin.buffer.read(), "standard input")
+        return _stream(sys.stdin.buffer, "standard input")
     path = Path(given)
     if not path.exists():
         raise UsageError(f"{path} does not exist")
     if not path.is_dir():
-        whole = path.name == storage.RESULT
-        return storage.load(path) if whole else _parse(path.read_bytes(), str(path))
-    records = []
-    for result in sorted(path.rglob(storage.RESULT)):
+        return _file(path, seen)
+    records, readable = [], False
+    for file in _files_in(path):
         try:
-            records += storage.load(result)
-        except UsageError as error:
+            records += _file(file, seen)
+            readable = True
+        except formats.UnknownFormat as error:
+            say(f"skipped: {error.brief}")
+        except (UsageError, OSError) as error:
             say(f"skipped: {error}")
-    if not records:
-        raise UsageError(f"{path} holds no results: a run or a study writes {storage.RESULT}")
+    if not readable:
+        raise formats.UnknownFormat(str(path), "holds no results, and no other file that is read")
     return records
 
 
-def _parse(data: bytes, source: str) -> list[Record]:
-    text = data.decode(errors="replace")
-    if job_log.recognises(text):
-        return job_log.read(text, source)
-    return storage.from_json(data, source)
+def _files_in(folder: Path) -> Iterator[Path]:
+    """In a run's or a study's own folder, the logs and reports only repeat the results."""
+    if (folder / storage.RESULT).exists() or (
+        (folder / _STUDY).exists() and (folder / "runs").is_dir()
+    ):
+        yield from sorted(folder.rglob(storage.RESULT))
+        return
+    for each in sorted(folder.iterdir()):
+        if each.name.startswith("."):
+            continue
+        if each.is_dir() and not each.is_symlink():
+            yield from _files_in(each)
+        elif each.is_file():
+            yield each
+
+
+def _file(path: Path, seen: set[Path]) -> list[Record]:
+    if path.resolve() in seen:
+        return []
+    seen.add(path.resolve())
+    if path.name == storage.RESULT:
+        return storage.load(path)
+    with path.open("rb") as file:
+        return formats.read(file, str(path)) if file.seekable() else _stream(file, str(path))
+
+
+def _stream(stream: IO[bytes], source: str) -> list[Record]:
+    with tempfile.TemporaryFile() as kept:
+        shutil.copyfileobj(stream, kept)
+        kept.seek(0)
+        return formats.read(kept, source)

@@ -21,3 +21,9 @@ class Record(Fields):
     kind: str
     origin: Origin
     status: Status = "ok"
+
+
+class Importable(Record):
+    """Of a kind that another tool's output may give."""
+
+    source: str | None = None  # the file that it was read from

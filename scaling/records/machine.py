@@ -2,10 +2,11 @@
 
 from typing import Literal
 
-from scaling.records.base import Fields, Record
+from scaling.records.base import Fields, Importable
 
 INFINIBAND = "InfiniBand"  # link layers, spelt as the kernel does
 ETHERNET = "Ethernet"
+UNLIMITED = -1
 
 
 class MigSlice(Fields):
@@ -28,8 +29,13 @@ class Gpu(Fields):
     numa_node: int | None = None
     cores: list[int] | None = None
     nvlinks: int | None = None  # active ones
+    nvlinks_inactive: int | None = None
+    nvlink_bytes_per_s: float | None = None  # of the slowest active link, in one direction
     mig: bool | None = None
     slices: list[MigSlice] = []
+    firmware: str | None = None
+    power_limit_w: float | None = None
+    counters: dict[str, int] = {}  # of errors and of throttled time, since the driver was loaded
 
 
 class Port(Fields):
@@ -38,10 +44,22 @@ class Port(Fields):
     state: str | None = None
     rate_gbps: float | None = None
     link_layer: str | None = None
+    physical_state: str | None = None
+    lanes: int | None = None
+    firmware: str | None = None
+    counters: dict[str, int] = {}  # of errors, since they were last cleared
 
     @property
     def active(self) -> bool:
         return self.state == "Active"
+
+
+class Ports(Importable):
+    kind: Literal["ports"] = "ports"
+    host: str | None = None
+    ports: list[Port] = []
+    error: str | None = None  # why the listing broke off
+    warnings: list[str] = []
 
 
 class Nic(Fields):
@@ -70,7 +88,18 @@ class NumaNode(Fields):
     memory_bytes: int | None = None
 
 
-class Topology(Record):
+class System(Fields):
+    """What a process on a node is given, beside the hardware."""
+
+    kernel: str | None = None
+    memlock_bytes: int | None = None  # or UNLIMITED
+    shm_bytes: int | None = None
+    iommu: Literal["off", "passthrough", "translating"] | None = None
+    virtual: bool | None = None
+    nccl_settings: dict[str, str] = {}  # from nccl.conf and the environment
+
+
+class Topology(Importable):
     kind: Literal["topology"] = "topology"
     host: str | None = None
     driver_version: str | None = None
@@ -79,6 +108,8 @@ class Topology(Record):
     links: list[Link] = []
     numa_nodes: list[NumaNode] = []
     ipoib_interfaces: list[str] = []  # bonds and partitions too, which belong to no one NIC
+    system: System | None = None
+    warnings: list[str] = []
 
     def link(self, a: int, b: int) -> Link | None:
         return next((link for link in self.links if {link.a, link.b} == {a, b}), None)
@@ -112,7 +143,7 @@ class Connection(Fields):
     gdrdma: bool = False
 
 
-class NcclLog(Record):
+class NcclLog(Importable):
     kind: Literal["nccl_log"] = "nccl_log"
     transports: list[str] = []
     gdrdma: bool | None = None  # on any connection
@@ -123,3 +154,7 @@ class NcclLog(Record):
     devices: list[NetDevice] = []
     connections: list[Connection] = []
     variables: dict[str, str] = {}
+    world_size: int | None = None  # of the largest communicator
+    nodes: int | None = None
+    remarks: list[str] = []  # where NCCL says why it gave up a faster path
+    warnings: list[str] = []  # NCCL's own, and PyTorch's watchdog's

@@ -3,8 +3,8 @@
 from datetime import datetime
 from typing import Any, Literal
 
-from scaling.records.base import Fields, Record
-from scaling.records.machine import Topology
+from scaling.records.base import Fields, Importable
+from scaling.records.machine import NcclLog, Topology
 from scaling.records.training import Bucket, Communication, GpuUse, Gradient, Straggler
 
 NO_FABRIC = "none"  # the label of one GPU alone; a fabric that is not known is None
@@ -36,8 +36,8 @@ class Emulation(Fields):
     stands_for: str | None = None
 
 
-class Run(Record):
-    world_size: int
+class Run(Importable):
+    world_size: int | None  # a pasted table may not say
     nodes: int | None = None
     fabric: str | None = None
     workload: str
@@ -57,6 +57,7 @@ class Run(Record):
     oversubscribed: bool | None = None
     fabric_evidence: list[str] | None = None
     topology: list[Topology] | None = None
+    nccl_log: NcclLog | None = None  # without its connections; of our own runs, rank 0's
     emulation: Emulation | None = None
 
     def varied(self) -> str:
@@ -111,10 +112,24 @@ class Collective(Run):
     kind: Literal["collective"] = "collective"
     op: str | None
     points: list[Point] = []
+    failed_checks: int | None = None  # nccl-tests' count, which takes in its in-place half
+
+
+class Trace(Fields):
+    """One rank's profiler trace. Times are for a step, and overlap counts in both of the others."""
+
+    rank: int | None = None
+    steps: int | None = None
+    compute_s: float
+    communication_s: float
+    overlap_s: float
 
 
 class Train(Run):
     kind: Literal["train"] = "train"
+    world_size: int
+    unit: str | None = None  # what an imported table's samples_per_s counts, such as tokens/s
+    trace: Trace | None = None
     scaling: Literal["weak", "strong"] = "weak"
     batch_size: int | None = None
     global_batch_size: int | None = None

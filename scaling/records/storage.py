@@ -14,7 +14,7 @@ from scaling.errors import UsageError
 from scaling.files import replace_text
 from scaling.records.base import FORMAT, Record
 from scaling.records.links import Links
-from scaling.records.machine import NcclLog, Topology
+from scaling.records.machine import NcclLog, Ports, Topology
 from scaling.records.runs import Collective, Run, Train
 
 RESULT = "result.json"
@@ -26,6 +26,7 @@ KINDS: dict[str, type[Record]] = {
     "links": Links,
     "topology": Topology,
     "nccl_log": NcclLog,
+    "ports": Ports,
 }
 
 

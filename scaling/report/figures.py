@@ -1,6 +1,7 @@
 """The figures. Each workload has a panel of its own."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -96,23 +97,30 @@ def bandwidth(sweeps: Sequence[Sweep]) -> Figure:
         return style.empty("No collective on two or more ranks: run `scaling.allreduce`.")
     families = grouped(linked, lambda each: (each.run.workload, each.run.varied(), each.run.origin))
     figure, all_axes = style.panels(len(families))
+    if below := max(len(family) * bool(family[0].run.source) for family in families):
+        figure.set_figheight(figure.get_figheight() * (1 + 0.03 * below))
     for axes, family in zip(all_axes, families, strict=True):
-        kinds = sorted({(sweep.run.world_size, sweep.name) for sweep in family})
-        for sweep in family:
+        kinds = sorted({(sweep.run.world_size or 0, sweep.name) for sweep in family})
+        for index, sweep in enumerate(family):
             run = sweep.run
             points = [point for point in sweep.points if point.busbw_bytes_per_s]
             fabric = titled(run.fabric or "unknown fabric", sweep.name)
             label = f"{fabric}, {run.world_size} ranks, {run.origin}"
+            look = style.line(run.fabric, run.origin)
+            if run.source:  # several files may share a fabric, or not know theirs
+                ranks = f"{run.world_size} ranks, " if run.world_size else ""
+                label = f"{ranks}{f'{run.fabric}, ' if run.fabric else ''}{Path(run.source).name}"
+                look["color"] = f"C{index}"
             axes.plot(
                 [point.size_bytes for point in points],
                 [point.busbw_bytes_per_s or 0 for point in points],
                 marker=style.MARKERS[
-                    kinds.index((run.world_size, sweep.name)) % len(style.MARKERS)
+                    kinds.index((run.world_size or 0, sweep.name)) % len(style.MARKERS)
                 ],
                 markersize=5,
                 markerfacecolor="white" if run.oversubscribed else None,
                 label=label + f" ({CROWDED})" * bool(run.oversubscribed),
-                **style.line(run.fabric, run.origin),
+                **look,
             )
         first = family[0].run
         stretched = first.emulation and first.emulation.stretch
@@ -122,6 +130,9 @@ def bandwidth(sweeps: Sequence[Sweep]) -> Figure:
         axes.set_ylim(bottom=0)
         axes.set_xlabel("message size")
         axes.set_ylabel("bus bandwidth" + (", in stretched time" if stretched else ""))
-        axes.legend(loc="best", fontsize=8)
+        if first.source:  # files' names are long enough to hide the curves
+            axes.legend(loc="upper left", bbox_to_anchor=(-0.15, -0.17), fontsize=7)
+        else:
+            axes.legend(loc="best", fontsize=8)
         style.set_title(axes, first.origin, titled(first.workload, first.varied()))
     return figure

@@ -51,7 +51,7 @@ def runs_csv(records: Iterable[Record]) -> str:
             rows += [dict(record) | dict(pair) for pair in record.pairs]
         elif isinstance(record, Run):
             rows.append(dict(record))
-    return _csv([*_RUN, "op", *_POINT, *_TRAIN, *_PAIR, "error"], rows)
+    return _csv([*_RUN, "op", *_POINT, *_TRAIN, *_PAIR, "error", "source"], rows)
 
 
 def _csv(columns: Sequence[str], rows: Iterable[Row]) -> str:

@@ -8,11 +8,12 @@ from scaling.analysis.grouping import grouped
 from scaling.analysis.sweep import Sweep, summarise, sweeps
 from scaling.messages import counted
 from scaling.records.base import Record
-from scaling.records.machine import Topology
+from scaling.records.machine import NcclLog, Ports, Topology
 from scaling.records.runs import Run, Train
 from scaling.records.units import format_bandwidth, format_size, format_time
 from scaling.report import causes, train_text
 from scaling.report.console import UNKNOWN, cell, plain, print_table
+from scaling.report.machine_text import print_nccl_log, print_ports, provenance
 from scaling.report.terminal import RunPrinter
 from scaling.report.topology import print_topology
 
@@ -110,8 +111,8 @@ def _bandwidth_row(sweep: Sweep) -> list[str]:
     peak, half = summary.peak_busbw_bytes_per_s, summary.half_size_bytes
     return [
         titled(run.fabric or "unknown", sweep.name),
-        run.origin,
-        f"{'*' * bool(run.oversubscribed)}{run.world_size}",
+        provenance(run),
+        f"{'*' * bool(run.oversubscribed)}{cell(run.world_size)}",
         cell(run.nodes),
         str(sweep.repeats),
         format_time(summary.latency_s) if summary.latency_s else UNKNOWN,
@@ -122,7 +123,11 @@ def _bandwidth_row(sweep: Sweep) -> list[str]:
 
 def trouble_tables(records: Sequence[Record]) -> list[Table]:
     rows = [
-        [run.id or run.workload, run.status, run.error or "it has not ended, or was killed"]
+        [
+            run.id or titled(run.workload, run.source or ""),
+            run.status,
+            run.error or "it has not ended, or was killed",
+        ]
         for run in records
         if isinstance(run, Run) and run.status != "ok"
     ]
@@ -144,14 +149,23 @@ def print_summary(records: Sequence[Record]) -> None:
 
 def print_records(records: Sequence[Record]) -> None:
     """Each record in full and then, if there are several runs, what they say together."""
-    for index, record in enumerate(records):
+    # The rows of an imported table say no more than the summary does.
+    rows = [each for each in records if isinstance(each, Train) and each.source and not each.trace]
+    listed = set(map(id, rows))
+    for index, record in enumerate(each for each in records if id(each) not in listed):
         if index:
             print()
         if isinstance(record, Run):
             RunPrinter(record).print_rest()
         elif isinstance(record, Topology):
             print_topology(record)
+        elif isinstance(record, Ports):
+            print_ports(record)
+        elif isinstance(record, NcclLog):
+            print_nccl_log(record)
         else:
             print(plain(f"# {record.kind}, {record.origin}: --json shows its fields"))
-    if sum(isinstance(record, Run) for record in records) > 1:
+    if rows or sum(isinstance(record, Run) for record in records) > 1:
         print_summary(records)
+    for warning in (warning for row in rows for warning in row.warnings):
+        print(plain(f"warning: {warning}"))

@@ -7,6 +7,8 @@ from scaling.records.runs import Collective, Run, Train
 from scaling.records.units import format_bandwidth
 from scaling.report import links_text, sweep_text, train_text
 from scaling.report.console import cell, plain
+from scaling.report.machine_text import provenance
+from scaling.report.trace_text import trace_facts
 
 
 class RunPrinter:
@@ -42,7 +44,8 @@ def headline(run: Run) -> str:
 
 def _opening(run: Run) -> list[str]:
     nodes = counted(run.nodes, "node") if run.nodes else "an unknown number of nodes"
-    facts = [run.origin, f"{counted(run.world_size, 'rank')} on {nodes}"]
+    ranks = counted(run.world_size, "rank") if run.world_size else "an unknown number of ranks"
+    facts = [provenance(run), f"{ranks} on {nodes}"]
     facts += [f"fabric {run.fabric or 'unknown'}", *filter(None, [run.backend])]
     return [f"# {run.workload}", f"# {', '.join(facts)}"]
 
@@ -57,6 +60,8 @@ def _closing(run: Run) -> list[str]:
         facts = sweep_text.facts_of(run)
     elif isinstance(run, Train) and run.samples_per_s:
         facts = train_text.facts_of(run)
+    if isinstance(run, Train) and run.trace:
+        facts = trace_facts(run, run.trace)
     lines = [f"{name:<23} {value}" for name, value in facts.items()]
     if isinstance(run, Links):
         lines += links_text.lines_of(run)

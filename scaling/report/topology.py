@@ -4,8 +4,9 @@ from itertools import groupby
 
 from scaling.messages import counted
 from scaling.records.machine import Gpu, Port, Topology
-from scaling.records.units import format_rate, format_size
-from scaling.report.console import UNKNOWN, cell, print_table
+from scaling.records.units import format_bandwidth, format_rate, format_size
+from scaling.report.console import UNKNOWN, cell, plain, print_table
+from scaling.report.machine_text import provenance
 
 LEGEND = {
     "NV#": "that many NVLinks, direct or through NVSwitch",
@@ -14,6 +15,7 @@ LEGEND = {
     "PHB": "a PCIe host bridge",
     "NODE": "two host bridges of one NUMA node",
     "SYS": "the link between NUMA nodes",
+    "SOC": "the link between sockets (an old name for SYS)",
     UNKNOWN: "not known",
 }
 
@@ -22,12 +24,17 @@ def print_topology(record: Topology) -> None:
     gpus = counted(len(record.gpus), "GPU") if record.gpus else "no NVIDIA GPU found"
     driver = f", driver {record.driver_version}" if record.driver_version else ""
     nics = counted(len(record.nics), "NIC")
-    print(f"{record.host or 'unknown host'} ({record.origin}): {gpus}{driver}, {nics}")
+    parts = f"{gpus}{driver}" + f", {nics}" * bool(record.nics or not record.source)
+    print(plain(f"{record.host or 'unknown host'} ({provenance(record)}): {parts}"))
     for section in (_matrix, _gpus, _slices, _nics, _numa_nodes):
         section(record)
+    for warning in record.warnings:
+        print(plain(f"warning: {warning}"))
 
 
 def _matrix(record: Topology) -> None:
+    if record.source and not record.links and not record.nics:
+        return
     rows = [[f"GPU{a.index}", *(_path(record, a, b) for b in record.gpus)] for a in record.gpus] + [
         [nic.name, *(distance or UNKNOWN for distance in nic.gpu_distances)]
         for nic in record.nics
@@ -56,13 +63,13 @@ def _gpus(record: Topology) -> None:
             _pcie(gpu.pcie_generation_max, gpu.pcie_width_max),
             _spans(gpu.cores),
             cell(gpu.numa_node),
-            cell(gpu.nvlinks),
+            _nvlinks(gpu),
             _size(gpu.memory_bytes),
         ]
         for gpu in record.gpus
     ]
     headers = ["GPU", "name", "address", "PCIe now", "at most", "cores", "NUMA", "NVLinks"]
-    _table([*headers, "memory"], rows, left=6)
+    _table([*headers, "memory"], rows, left=6, sparse=bool(record.source))
     if any(
         gpu.pcie_generation and gpu.pcie_generation < (gpu.pcie_generation_max or 0)
         for gpu in record.gpus
@@ -86,7 +93,8 @@ def _slices(record: Topology) -> None:
         ]
         if gpu.mig and not gpu.slices:
             rows.append([name, "MIG is on, with no slice in sight"])
-    _table(["GPU", "MIG slice", "UUID", "SMs", "memory"], rows, left=3)
+    headers = ["GPU", "MIG slice", "UUID", "SMs", "memory"]
+    _table(headers, rows, left=3, sparse=bool(record.source))
 
 
 def _nics(record: Topology) -> None:
@@ -105,7 +113,7 @@ def _nics(record: Topology) -> None:
         for port in nic.ports or [Port(device=nic.name)]
     ]
     headers = ["NIC", "link layer", "RDMA", "state", "interfaces", "address", "NUMA", "rate"]
-    _table(headers, rows, left=6)
+    _table(headers, rows, left=6, sparse=bool(record.source))
 
 
 def _numa_nodes(record: Topology) -> None:
@@ -116,10 +124,20 @@ def _numa_nodes(record: Topology) -> None:
     _table(["NUMA node", "cores", "memory"], rows, left=2)
 
 
-def _table(headers: list[str], rows: list[list[str]], left: int) -> None:
-    if rows:
+def _table(headers: list[str], rows: list[list[str]], left: int, sparse: bool = False) -> None:
+    """Another tool's output knows only a few of the columns, and a sparse table has just those."""
+    known = {at for row in rows for at, text in enumerate(row) if text not in ("", UNKNOWN)}
+    kept = sorted(known) if sparse else range(len(headers))
+    if rows and len(kept) > 1:
         print()
-        print_table(headers, rows, left)
+        rows = [[row[at] for at in kept if at < len(row)] for row in rows]
+        print_table([headers[at] for at in kept], rows, sum(at < left for at in kept))
+
+
+def _nvlinks(gpu: Gpu) -> str:
+    rate = f" x {format_bandwidth(gpu.nvlink_bytes_per_s)}" if gpu.nvlink_bytes_per_s else ""
+    inactive = f", {gpu.nvlinks_inactive} inactive" if gpu.nvlinks_inactive else ""
+    return cell(gpu.nvlinks) + rate + inactive
 
 
 def _pcie(generation: int | None, width: int | None) -> str:

@@ -28,7 +28,7 @@ def facts_of(run: Train) -> dict[str, str]:
     if run.losses:
         first, last = cell(run.losses[0], ".4f"), cell(run.losses[-1], ".4f")
         facts["Loss"] = f"{first} to {last} in {counted(len(run.losses), 'step')}"
-    if run.parameters and run.world_size > 1:
+    if run.parameters and run.world_size > 1 and run.parameters_agree is not None:
         agreement = "equal on every rank" if run.parameters_agree else "NOT equal on every rank"
         facts["Parameters"] = f"{run.parameters:,}, {agreement}"
     if run.profiled:

@@ -40,7 +40,7 @@ def test_pcie_cards(monkeypatch, tmp_path):
     plug(tmp_path, 0x10, 0x10, 0x1A, numa=1, cores="0-3,8")
     topology = discover(tmp_path)
     assert labels(topology) == {(0, 1): "PXB", (0, 2): "SYS", (1, 2): "SYS"}
-    assert topology.gpus[0].model_dump() == {
+    assert topology.gpus[0].model_dump(exclude_none=True) == {
         "index": 0,
         "name": "NVIDIA L40S",
         "uuid": "GPU-26",
@@ -55,6 +55,7 @@ def test_pcie_cards(monkeypatch, tmp_path):
         "nvlinks": 0,
         "mig": False,
         "slices": [],
+        "counters": {},
     }
     assert topology.gpus[1].cores is None
 

@@ -1,0 +1,1 @@
+"""NVIDIA's nccl-tests: its text from 2019 on, and its JSON."""

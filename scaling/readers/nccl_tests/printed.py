@@ -1,0 +1,172 @@
+"""A run as nccl-tests printed it, and the records that it amounts to."""
+
+from dataclasses import dataclass, field
+
+from scaling.messages import counted
+from scaling.readers.nccl_tests.ops import DTYPES, Row, infer_op, op_named, ranks_implied
+from scaling.readers.text import unreadable
+from scaling.records.machine import NcclLog
+from scaling.records.runs import NO_FABRIC, Collective, Point, Rank
+
+
+@dataclass
+class Printed:
+    program: str | None = None
+    options: dict[str, int] = field(default_factory=dict)  # those that change what is timed
+    calls: int | None = None
+    ranks: list[Rank] = field(default_factory=list)
+    groups: dict[int, list[str]] = field(default_factory=dict)  # each one's hosts
+    columns: list[str] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
+    unreadable: list[int] = field(default_factory=list)
+    failed_checks: int | None = None  # from the footer, so None in a run that was cut off
+    error: str | None = None
+    log: NcclLog | None = None
+
+    def add_rank(self, rank: int, group: int, host: str, device: int, name: str) -> None:
+        self.ranks.append(Rank(rank=rank, host=host, device=f"cuda:{device}", device_name=name))
+        self.groups.setdefault(group, []).append(host)
+
+    @property
+    def copies(self) -> int:
+        """A binary built without MPI runs once for each process, each with a rank 0."""
+        return sum(each.rank == 0 for each in self.ranks) if len(self.groups) == 1 else 1
+
+
+def records_of(run: Printed) -> list[Collective]:
+    if run.copies > 1:
+        return _copies(run)
+    members = len(run.ranks) // len(run.groups) if run.ranks else None
+    op = op_named(run.program) or infer_op(run.rows, run.columns, members)
+    # One launch may go through several types, reductions and roots, and each is a curve.
+    curves: dict[tuple[str, str | None, int | None], list[Row]] = {}
+    for row in run.rows:
+        curves.setdefault((row.dtype, row.reduction, row.root), []).append(row)
+    return [_record(run, op, rows) for rows in list(curves.values()) or [[]]]
+
+
+def _copies(run: Printed) -> list[Collective]:
+    warning = (
+        f"{run.copies} separate copies printed at once, so their "
+        f"{counted(len(run.rows), 'row')} cannot be told apart and are left out"
+    )
+    records = []
+    for first in (each for each in run.ranks if each.rank == 0):
+        record = _record(run, op_named(run.program), [])
+        record.world_size, record.nodes = len(run.ranks) // run.copies, 1
+        record.ranks = [first] if record.world_size == 1 else None
+        record.fabric = NO_FABRIC if record.world_size == 1 else None
+        record.warnings.append(warning)
+        records.append(record)
+    return records
+
+
+def _record(run: Printed, op: str | None, rows: list[Row]) -> Collective:
+    size = _world_size(run)
+    nodes = len({each.host for each in run.ranks}) if size else None
+    group = _group(run)
+    points = [_point(run, op, row, group) for row in rows]
+    wrong = run.failed_checks or sum(bool(row.wrong or row.wrong_in_place) for row in run.rows)
+    error = run.error or (f"wrong data in {counted(wrong, 'check')}" if wrong else None)
+    return Collective(
+        origin="imported",
+        status="failed" if error else "partial" if run.failed_checks is None else "ok",
+        error=error or ("the log ends before the run does" if run.failed_checks is None else None),
+        world_size=size,
+        nodes=nodes,
+        ranks=run.ranks or None,
+        backend="nccl",
+        fabric=NO_FABRIC if size == 1 else run.log and _fabric(run.log, nodes),
+        nccl_log=run.log and run.log.model_copy(update={"connections": []}),
+        workload=_workload(run, op, points),
+        op=op,
+        points=points,
+        failed_checks=wrong or run.failed_checks,
+        warnings=unreadable(run.unreadable) + _doubts(run, op, size),
+    )
+
+
+def _world_size(run: Printed) -> int | None:
+    """People shorten a long device list, and a log may end inside it."""
+    numbers = [each.rank for each in run.ranks]
+    whole = run.columns or run.rows or run.error
+    return len(numbers) if whole and numbers and max(numbers) < len(numbers) else None
+
+
+def _doubts(run: Printed, op: str | None, size: int | None) -> list[str]:
+    doubts = []
+    if op is None and run.rows:
+        doubts.append("the log does not name its collective, and its numbers fit more than one")
+    if size is None and run.rows:
+        implied = ranks_implied(run.rows, op)
+        fits = f"; its numbers fit {implied} ranks" if implied else ""
+        doubts.append(f"the log has no whole device list, so ranks and nodes are not known{fits}")
+    return doubts
+
+
+def _group(run: Printed) -> str:
+    groups = list(run.groups.values())
+    hosts = {each.host for each in run.ranks}
+    if len(groups) <= 1:
+        return "world"
+    if len(groups) == len(hosts) and all(len(set(own)) == 1 for own in groups):
+        return "node"
+    if all(sorted(own) == sorted(hosts) for own in groups):
+        return "rail"
+    return f"{len(groups)} groups"
+
+
+def _point(run: Printed, op: str | None, row: Row, group: str) -> Point:
+    alone = len(run.ranks) == 1 and run.ranks[0].rank == 0
+    # Until 2022 a row gave its largest rounding error, and only the footer a verdict.
+    passed = 0 if row.checked and run.failed_checks == 0 else None
+    mode = "graph" if "graph" in run.options else "pipelined"
+    return Point(
+        size_bytes=row.size,
+        count=row.count,
+        dtype=DTYPES[row.dtype][0] if row.dtype in DTYPES else row.dtype,
+        reduction=None if op == "sendrecv" else row.reduction,  # it prints a sum that it never does
+        root=row.root,
+        mode="blocking" if "blocking" in run.options else mode,
+        group=group,
+        in_place=False,
+        time_s=row.time_s,
+        algbw_bytes_per_s=None if alone else row.algbw,
+        busbw_bytes_per_s=None if alone else row.busbw,
+        wrong=passed if row.wrong is None else row.wrong,
+        calls_per_sample=run.calls,
+    )
+
+
+def _workload(run: Printed, op: str | None, points: list[Point]) -> str:
+    words = [op or "an unknown collective"]
+    if points:
+        first = points[0]
+        words[0] += f" {first.dtype}"
+        words += [f"reduction={first.reduction}"] * (first.reduction not in (None, "sum"))
+        words += [f"root={first.root}"] * bool(first.root)
+        words += [f"group={first.group}"] * (first.group != "world")
+    words += [f"{name}={value}" for name, value in run.options.items()]
+    names = sorted({each.device_name for each in run.ranks if each.device_name})
+    return ", ".join([*words, f"on {' + '.join(names) or 'an unknown device'}"])
+
+
+def _fabric(log: NcclLog, nodes: int | None) -> str | None:
+    """The slowest hop, where the log alone settles it: P2P may be NVLink or PCIe."""
+    networks = [each for each in log.transports if each.startswith("NET/")]
+    if "NET/Socket" in networks:
+        over_ib = {each.name.startswith("ib") for each in log.devices if each.network == "Socket"}
+        if nodes == 1:
+            return "loopback"
+        return "ethernet" if False in over_ib else "ipoib" if over_ib else "tcp"
+    if any("Libfabric" in each or "OFI" in each for each in networks):
+        return "libfabric"
+    if networks:
+        ports = [each for each in log.devices if each.network == "IB"]
+        if any(each.name.startswith("hfi1") for each in ports):
+            return "omni-path"
+        tags = {each.tag for each in ports}
+        return "infiniband" if tags == {"IB"} else "roce" if tags == {"RoCE"} else None
+    if nodes == 1 and "SHM" in log.transports:
+        return "host-staged"
+    return "nvlink" if nodes == 1 and log.transports and log.nvls else None

@@ -1,0 +1,67 @@
+"""A table as a spreadsheet saves it: any separator, title lines, and either decimal mark."""
+
+import csv
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from scaling.errors import UsageError
+
+_MOST_TITLE_LINES = 50
+_SPACES = re.compile(r"[\s'\u2019_]")
+
+
+@dataclass(frozen=True)
+class Sheet:
+    source: str
+    separator: str
+    headers: list[str]
+    rows: dict[int, list[str]]  # by line number, without the empty ones
+
+
+def find_sheet(
+    lines: Sequence[str], source: str, is_header: Callable[[list[str]], bool]
+) -> Sheet | None:
+    for start, line in enumerate(lines[:_MOST_TITLE_LINES]):
+        for separator in ",;\t|":
+            headers = _trimmed(next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
+            if is_header(headers):
+                reader = csv.reader(lines[start + 1 :], delimiter=separator, skipinitialspace=True)
+                rows = [(start + 1 + reader.line_num, _trimmed(row)) for row in reader]
+                filled = {
+                    number: row
+                    for number, row in rows
+                    if "".join(row).strip("-: ") and row != headers  # Markdown rules its header off
+                }
+                return Sheet(source, separator, headers, filled)
+    return None
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    return [cell.strip() for cell in cells]
+
+
+def decimal_mark(sheet: Sheet, cells: dict[int, str]) -> str:
+    """The mark that a column of numbers uses. 1.234 alone could be either, and is not guessed."""
+    marked = {n: _SPACES.sub("", cell) for n, cell in cells.items() if re.search(r"\d[.,]\d", cell)}
+    for text in marked.values():
+        if len(fitting := [mark for mark in ".," if number(text, mark) is not None]) == 1:
+            return fitting[0]
+    for line, text in marked.items():
+        # Where commas part the cells, they do not mark decimals.
+        usual = sheet.separator == "," or (sheet.separator != ";" and "," not in text)
+        if number(text, ".") is not None and not usual:
+            raise UsageError(
+                f"{sheet.source}, line {line}: {text} could have decimals or thousands: "
+                "save the numbers without a thousands separator, and not with three decimals"
+            )
+    return "."
+
+
+def number(cell: str, mark: str) -> float | None:
+    thousands = "," if mark == "." else "."
+    text, grouping = _SPACES.sub("", cell), re.escape(thousands)
+    whole = rf"\d*|[1-9]\d{{0,2}}(?:{grouping}\d{{2,3}})*{grouping}\d{{3}}"
+    if not re.fullmatch(rf"\+?(?=.?\d)(?:{whole})(?:\{mark}\d*)?(?:[eE][+-]?\d\d?)?", text):
+        return None
+    return float(text.replace(thousands, "").replace(mark, "."))

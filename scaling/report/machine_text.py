@@ -1,0 +1,55 @@
+"""Ports and NCCL's log in the terminal."""
+
+from scaling.messages import counted
+from scaling.records.base import Importable
+from scaling.records.machine import NcclLog, Ports
+from scaling.records.units import format_rate
+from scaling.report.console import UNKNOWN, cell, plain, print_table
+
+
+def provenance(record: Importable) -> str:
+    return f"{record.origin} from {record.source}" if record.source else record.origin
+
+
+def print_ports(record: Ports) -> None:
+    active = sum(port.active for port in record.ports)
+    ports = f"{counted(len(record.ports), 'port')}, {active} active"
+    print(plain(f"{record.host or 'unknown host'} ({provenance(record)}): {ports}\n"))
+    rows = [
+        [
+            f"{port.device}:{port.number}",
+            port.link_layer or UNKNOWN,
+            port.state or UNKNOWN,
+            port.physical_state or UNKNOWN,
+            port.firmware or UNKNOWN,
+            cell(port.lanes),
+            format_rate(port.rate_gbps * 1e9) if port.rate_gbps else UNKNOWN,
+        ]
+        for port in record.ports
+    ]
+    print_table(["port", "link layer", "state", "physical", "firmware", "lanes", "rate"], rows, 5)
+    for warning in record.warnings:
+        print(plain(f"warning: {warning}"))
+    if record.error:
+        print(plain(f"{record.status}: {record.error}"))
+
+
+def print_nccl_log(record: NcclLog) -> None:
+    yes_or_no = {True: "yes", False: "no", None: UNKNOWN}
+    devices = [each.name + (f" ({each.tag})" if each.tag else "") for each in record.devices]
+    provider = f", provider {record.provider}" if record.provider else ""
+    facts = {
+        "NCCL version": record.nccl_version,
+        "Ranks": cell(record.world_size),
+        "Nodes": cell(record.nodes),
+        "Transports": ", ".join(record.transports),
+        "Network": record.network and record.network + provider,
+        "Network devices": ", ".join(dict.fromkeys(devices)),
+        "GPUDirect RDMA": yes_or_no[record.gdrdma],
+        "NVLS available": yes_or_no[record.nvls],
+    }
+    lines = [f"# NCCL's log, {provenance(record)}"]
+    lines += [f"{name:<24}{value or UNKNOWN}" for name, value in facts.items()]
+    lines += [f"{'Setting':<24}{name}={value}" for name, value in record.variables.items()]
+    lines += [f"{'NCCL says':<24}{each}" for each in record.remarks + record.warnings]
+    print(plain("\n".join(lines)))
