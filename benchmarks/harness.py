@@ -1,13 +1,15 @@
 """What the harness adds to a collective's time, and what stopping by itself saves."""
 
 import json
-import math
 from collections.abc import Iterator
-from statistics import median
 from typing import Any
 
 from benchmarks.launches import PLAIN, product, torchrun, verdict
+from scaling.analysis.samples import over_ranks
+from scaling.records.intervals import relative_half_width
 from scaling.records.units import format_size
+
+MOST = 60
 
 
 def overhead() -> Iterator[bool]:
@@ -19,29 +21,26 @@ def overhead() -> Iterator[bool]:
 
 
 def stopping() -> Iterator[bool]:
-    """The fixed count is what the noisiest size of the sweep before it needs."""
-    found = []
-    for _ in range(3):
-        own = product(2, "allreduce", "device=cpu")["points"]
-        needed = max(
-            len(each["samples_s"][0]) * (each["time_interval"] / 0.05) ** 2 for each in own
-        )
-        counts = [f"sampling.min_samples={math.ceil(needed)}", "sampling.interval=0.99"]
-        # The budget sets only the calls in a sample here, and keeps them as they were.
-        fixed = product(2, "allreduce", "device=cpu", *counts, f"sampling.seconds={needed / 5}")
-        found.append(
-            (_timed_s(own), _tight(own), _timed_s(fixed["points"]), _tight(fixed["points"]))
-        )
-    own_s, own_tight, fixed_s, fixed_tight = map(median, zip(*found, strict=True))
-    figure = f"{own_s:.1f} s against {fixed_s:.1f} s"
+    """A default sweep, against the fewest fixed samples a size that make as many sizes tight."""
+    own = product(2, "allreduce", "device=cpu")["points"]
+    tight = sum(point["time_interval"] <= 0.05 for point in own)
+    yield verdict("sizes with a 5% interval", f"{tight} of {len(own)}", "all", tight == len(own))
+
+    # Every sample has its 20 calls, as in nccl-tests. Fewer samples are a prefix of these.
+    counts = [f"sampling.min_samples={MOST}", "sampling.interval=0.99", "sampling.seconds=1e6"]
+    fixed = product(2, "allreduce", "device=cpu", *counts)["points"]
+    enough = next((count for count in range(5, MOST) if _tight(fixed, count) >= tight), MOST)
+    own_s, fixed_s = _timed_s(own, None), _timed_s(fixed, enough)
+    figure = (
+        f"{own_s:.1f} s against {fixed_s:.1f} s ({enough} samples, {_tight(fixed, enough)} tight)"
+    )
     yield verdict("a sweep, against fixed counts", figure, "less", own_s < fixed_s)
-    figure = f"{own_tight} of {len(own)}; with fixed counts {fixed_tight}"
-    yield verdict("sizes with a 5% interval", figure, "all", own_tight == len(own))
 
 
-def _timed_s(points: list[dict[str, Any]]) -> float:
-    return sum(sum(point["samples_s"][0]) * point["calls_per_sample"] for point in points)
+def _timed_s(points: list[dict[str, Any]], count: int | None) -> float:
+    return sum(sum(point["samples_s"][0][:count]) * point["calls_per_sample"] for point in points)
 
 
-def _tight(points: list[dict[str, Any]]) -> int:
-    return sum(point["time_interval"] <= 0.05 for point in points)
+def _tight(points: list[dict[str, Any]], count: int) -> int:
+    widths = [relative_half_width(over_ranks(point["samples_s"])[:count]) for point in points]
+    return sum(width <= 0.05 for width in widths)

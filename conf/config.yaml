@@ -33,6 +33,7 @@ sampling:
 links:
   between: auto
 
+command: null
 precision: auto
 strategy: ddp
 train:

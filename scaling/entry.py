@@ -15,8 +15,6 @@ from scaling.errors import UsageError
 from scaling.messages import say
 from scaling.runtime.launch import Launch, identify
 
-_FOR_TRAINING = ["torch._dynamo", "scaling.bench.training"]
-
 
 def main(program: str, overrides: Sequence[str] | None = None) -> NoReturn:
     arguments = [
@@ -47,8 +45,9 @@ def load_torch(program: str) -> ModuleType:
     """The module that runs programs. It comes late, so that a typing error need not wait for it."""
     gc.disable()  # collecting among so many new objects takes a quarter of the time, for nothing
     running = import_module("scaling.running")
-    for name in _FOR_TRAINING if program == "train" else ["scipy.special"]:  # else loaded mid-run
-        import_module(name)
+    import_module(running.BENCHMARKS[program])
+    trains = program in ("train", "mig", "script")
+    import_module("torch._dynamo" if trains else "scipy.special")  # else loaded in mid-run
     gc.freeze()
     gc.enable()
     return running

@@ -1,13 +1,11 @@
 """One rank's way through a run. Rank 0 saves and prints after every point."""
 
 import traceback
-from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
+from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 from scaling.analysis.blank import blank_record
-from scaling.bench import collectives, links
 from scaling.bench.filling import check_links
 from scaling.bench.memory import out_of_memory
 from scaling.config.assignment import Assignment
@@ -18,7 +16,7 @@ from scaling.hardware import fabrics
 from scaling.messages import say
 from scaling.records import storage
 from scaling.records.machine import Topology
-from scaling.records.runs import Run
+from scaling.records.runs import NO_FABRIC, Run
 from scaling.report import wandb
 from scaling.report.terminal import RunPrinter
 from scaling.runtime.environment import environment
@@ -26,19 +24,15 @@ from scaling.runtime.evidence import fabric_used
 from scaling.runtime.launch import Launch
 from scaling.runtime.world import World
 
-
-def _train(world: World, settings: Settings, record: Any) -> Iterator[None]:
-    from scaling.bench import training  # FSDP is slow to import, and no other program needs it
-
-    return training.measure(world, settings, record)
-
-
-# A benchmark fills in the record, and yields whenever there is more to save.
-BENCHMARKS: dict[str, Callable[[World, Settings, Any], Iterator[None]]] = {
-    "allreduce": collectives.measure,
-    "collectives": collectives.measure,
-    "links": links.measure,
-    "train": _train,
+# The module whose `measure` fills in the record, and yields whenever there is more to save. Only
+# the one in use is imported: training alone takes seconds to load.
+BENCHMARKS = {
+    "allreduce": "scaling.bench.collectives",
+    "collectives": "scaling.bench.collectives",
+    "links": "scaling.bench.links",
+    "mig": "scaling.bench.mig",
+    "script": "scaling.metering.hosted",
+    "train": "scaling.bench.training",
 }
 
 
@@ -66,15 +60,7 @@ def _run_on(world: World, program: str, overrides: list[str]) -> int:
     settings = load_settings([*overrides, f"device={world.device.type}"])
     record = _new_record(world, program, settings)
     record.command = ["python", "-m", f"scaling.{program}", *overrides]
-    if settings.fabric != "auto" and not world.on_gpu and not record.emulation:
-        raise UsageError(
-            f"fabric={settings.fabric} steers NCCL, and this run is on the CPU: leave it out, or "
-            "emulate it with `scaling study experiment=fabrics emulate.gpu=h100`"
-        )
-    if program == "allreduce" and settings.op != "all_reduce":
-        raise UsageError(f"op={settings.op} is not an all-reduce: use scaling.collectives")
-    if settings.nccl and not world.on_gpu:
-        record.warnings.append("nccl.* has no effect here: this run used gloo")
+    _check(world, program, settings, record)
     out = Path(settings.out or f"results/{record.id}").expanduser()
     world.refuse_on_first(lambda: storage.claim(record, out))
     printer = RunPrinter(record)
@@ -83,7 +69,8 @@ def _run_on(world: World, program: str, overrides: list[str]) -> int:
         record.environment = environment()  # with the NCCL variables that were just set
         if record.emulation and world.size > 1:
             check_links(world, record.emulation, record)
-        for index, _ in enumerate(BENCHMARKS[program](world, settings, record)):
+        measure = import_module(BENCHMARKS[program]).measure
+        for index, _ in enumerate(measure(world, settings, record)):
             if index == 0:
                 _label(world, settings, record)
             if world.rank == 0:
@@ -111,6 +98,24 @@ def _run_on(world: World, program: str, overrides: list[str]) -> int:
     return 0 if record.status == "ok" else 1
 
 
+def _check(world: World, program: str, settings: Settings, record: Run) -> None:
+    if settings.fabric != "auto" and world.nccl_obstacle:
+        raise UsageError(f"fabric={settings.fabric} steers NCCL, and MIG slices use gloo here")
+    if settings.fabric != "auto" and not world.on_gpu and not record.emulation:
+        raise UsageError(
+            f"fabric={settings.fabric} steers NCCL, and this run is on the CPU: leave it out, or "
+            "emulate it with `scaling study experiment=fabrics emulate.gpu=h100`"
+        )
+    if program == "allreduce" and settings.op != "all_reduce":
+        raise UsageError(f"op={settings.op} is not an all-reduce: use scaling.collectives")
+    if program == "train" and settings.command:
+        raise UsageError("scaling.train runs no command: use scaling.script")
+    if world.nccl_obstacle and program != "mig":
+        record.warnings.append(f"gloo joined these MIG slices, on the host: {world.nccl_obstacle}")
+    elif settings.nccl and world.backend == "gloo":
+        record.warnings.append("nccl.* has no effect here: this run used gloo")
+
+
 def _new_record(world: World, program: str, settings: Settings) -> Run:
     record = blank_record(program, settings, Assignment.received(), world.devices, world.size)
     record.id = record.id or world.control.agree(None, lambda _: storage.new_name(program))
@@ -128,8 +133,8 @@ def _new_record(world: World, program: str, settings: Settings) -> Run:
 
 
 def _label(world: World, settings: Settings, record: Run) -> None:
-    if record.emulation:
-        return  # its links were built to be what it is labelled
+    if record.emulation or record.fabric == NO_FABRIC:
+        return  # its links were built to be what it is labelled, or it uses none
     record.fabric, record.fabric_evidence = fabric_used(world)
     if world.rank or world.size == 1 or settings.fabric == "auto":
         return

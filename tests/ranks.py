@@ -13,11 +13,14 @@ from pathlib import Path
 import pytest
 
 from scaling import entry
+from scaling.running import BENCHMARKS
 from scaling.study.launchers import namespaces
 
 # Ranks are forked from a server that has imported torch once, which saves seconds on each launch.
 FORK = multiprocessing.get_context("forkserver")
-FORK.set_forkserver_preload(["scaling.running", *entry._FOR_TRAINING, "scipy.special"])
+FORK.set_forkserver_preload(
+    ["scaling.running", *BENCHMARKS.values(), "torch._dynamo", "scipy.special"]
+)
 
 QUICK = ["sampling.seconds=0.02", "sampling.min_samples=2", "sampling.calls=3"]
 

@@ -3,13 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
-from scaling.analysis.workload import collective_workload, links_workload, train_workload
+from scaling.analysis.workload import (
+    collective_workload,
+    links_workload,
+    script_workload,
+    train_workload,
+)
 from scaling.config.assignment import Assignment
 from scaling.config.limits import Device, precision_on
 from scaling.config.settings import Settings
 from scaling.hardware import catalogue
 from scaling.records.links import Links
-from scaling.records.runs import Collective, Run, Train
+from scaling.records.mig import Mig
+from scaling.records.runs import NO_FABRIC, Collective, Run, Train
 
 
 def emulated_gpu(key: str) -> Device:
@@ -41,6 +47,12 @@ def blank_record(
             scaling="strong" if settings.train.global_batch_size else "weak",
             **common,
         )
+    if program == "script":
+        workload = script_workload(settings, names)
+        return Train(workload=workload, profiled=settings.profile is not None, **common)
+    if program == "mig":
+        workload = train_workload(settings, precision_on(devices[0], settings), ["MIG slices"])
+        return Mig(workload=workload, **common | {"fabric": NO_FABRIC})
     if program == "links":
         return Links(workload=links_workload(settings, names), **common)
     return Collective(workload=collective_workload(settings, names), op=settings.op, **common)

@@ -25,6 +25,11 @@ def links_workload(settings: Settings, devices: Iterable[str | None]) -> str:
     return _line("links", settings, devices, (*_EVERY_RUN, "links."))
 
 
+def script_workload(settings: Settings, devices: Iterable[str | None]) -> str:
+    """The batch is added once the script has stated it."""
+    return _line(settings.command or "", settings, devices, _EVERY_RUN)
+
+
 def train_workload(settings: Settings, precision: str, devices: Iterable[str | None]) -> str:
     train = settings.train
     batch = (

@@ -26,12 +26,14 @@ _LACKS = re.compile(
 
 
 def measure(world: World, settings: Settings, record: Collective) -> Iterator[None]:
-    if settings.mode == "graph" and not world.on_gpu:
-        raise UsageError("mode=graph needs CUDA: on the CPU use pipelined or isolated")
+    if settings.mode == "graph" and world.backend != "nccl":
+        raise UsageError("mode=graph needs CUDA and NCCL: use pipelined or isolated")
+    if settings.op == "sendrecv" and world.nccl_obstacle:
+        raise UsageError(f"gloo cannot send between MIG slices, and {world.nccl_obstacle}")
     buffers = Buffers(world, settings)
     counts = counts_to_time(world, settings, buffers, record.warnings)
     _refuse_what_the_backend_lacks(world, settings, buffers, counts[0])
-    if settings.op == "reduce_scatter" and not world.on_gpu:
+    if settings.op == "reduce_scatter" and world.backend == "gloo":
         record.warnings.append("gloo's reduce_scatter is an all-reduce and a copy, unlike NCCL's")
     # Point-to-point ops have no algorithm to choose.
     chooses = settings.op in ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce")
@@ -106,8 +108,10 @@ def _on_this_rank(
         "wrong": wrong,
         "calls": made,
         "samples_s": [each.elapsed_s / made for each in timings],
-        # On the CPU a call returns when it is done, so queueing cannot be told from working.
-        "enqueue_s": fmean(each.host_s for each in timings) / made if world.on_gpu else None,
+        # Under gloo a call returns when it is done, so queueing cannot be told from working.
+        "enqueue_s": fmean(each.host_s for each in timings) / made
+        if world.backend == "nccl"
+        else None,
         "interference": overlap.measure(calls, made) if overlap else None,
     }
 

@@ -29,6 +29,8 @@ _MATMUL_SAMPLE_S = 0.2  # a hot GPU needs a moment to slow down
 
 
 def measure(world: World, settings: Settings, record: Links) -> Iterator[None]:
+    if world.nccl_obstacle:
+        raise UsageError(f"gloo cannot send between MIG slices, and {world.nccl_obstacle}")
     rounds = schedule(world.ranks, settings.links.between)
     if not rounds and settings.links.between == "nodes":
         raise UsageError("links.between=nodes needs two nodes or more")

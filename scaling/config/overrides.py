@@ -10,8 +10,8 @@ from hydra.errors import HydraException
 
 from scaling.errors import UsageError
 
-# Paths need no quoting of their own, whatever Hydra's grammar makes of their characters.
-_PATHS = ("out", "experiment", "kubernetes.overlay")
+# Paths and commands need no quoting, whatever Hydra's grammar makes of their characters.
+_PATHS = ("out", "experiment", "command", "kubernetes.overlay")
 
 
 def key_of(override: str) -> str:

@@ -219,6 +219,7 @@ class Settings(Section):
     links: Links
 
     model: Annotated[Model, Field(discriminator="family")]
+    command: str | None
     precision: Precision
     strategy: Literal["ddp", "zero1", "fsdp", "hsdp"]
     train: Training

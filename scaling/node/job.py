@@ -46,7 +46,7 @@ class Job:
         on_gpu = self._settings.device != "cpu" and not devices.cuda_problem()
         self._device = "cuda" if on_gpu else "cpu"
         # On the CPU, the fewest ranks that have a link between them.
-        usual = torch.cuda.device_count() if on_gpu else 2 if place.nodes == 1 else 1
+        usual = devices.gpu_count() if on_gpu else 2 if place.nodes == 1 else 1
         self._count = self._settings.study.ranks_per_node or usual
         self._runs: list[Run] = []
         self._others: dict[Connection, peers.Hello] = {}

@@ -15,6 +15,7 @@ from scaling.files import replace_text
 from scaling.records.base import FORMAT, Record
 from scaling.records.links import Links
 from scaling.records.machine import NcclLog, Ports, Topology
+from scaling.records.mig import Mig
 from scaling.records.runs import Collective, Run, Train
 
 RESULT = "result.json"
@@ -24,6 +25,7 @@ KINDS: dict[str, type[Record]] = {
     "collective": Collective,
     "train": Train,
     "links": Links,
+    "mig": Mig,
     "topology": Topology,
     "nccl_log": NcclLog,
     "ports": Ports,

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Table as RichTable
 
 UNKNOWN = "n/a"
 
@@ -21,10 +22,25 @@ def plain(text: str) -> str:
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> None:
     """The first `left` columns are text and the rest are numbers."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for index, header in enumerate(headers):
         table.add_column(header, justify="left" if index < left else "right")
     for row in rows:
         table.add_row(*map(plain, row))
     # Wide enough that no number is ever cut short to fit a terminal or a log.
     Console(markup=False, emoji=False, highlight=False, width=1000).print(table)
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    headers: list[str]
+    rows: list[list[str]]
+    notes: list[str] = field(default_factory=list)
+    left: int = 2  # columns of text, before those of numbers
+
+    def print(self) -> None:
+        print(f"\n{plain(self.title)}")
+        print_table(self.headers, self.rows, self.left)
+        for note in self.notes:
+            print(plain(note))

@@ -1,7 +1,6 @@
 """Tables over many runs. The terminal and the page show the same cells."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 from scaling.analysis.efficiency import Curve, efficiency_curves
 from scaling.analysis.grouping import grouped
@@ -9,24 +8,16 @@ from scaling.analysis.sweep import Sweep, summarise, sweeps
 from scaling.messages import counted
 from scaling.records.base import Record
 from scaling.records.machine import NcclLog, Ports, Topology
+from scaling.records.mig import Mig
 from scaling.records.runs import Run, Train
 from scaling.records.units import format_bandwidth, format_size, format_time
-from scaling.report import causes, train_text
-from scaling.report.console import UNKNOWN, cell, plain, print_table
+from scaling.report import causes, mig_text, train_text
+from scaling.report.console import UNKNOWN, Table, cell, plain
 from scaling.report.machine_text import print_nccl_log, print_ports, provenance
 from scaling.report.terminal import RunPrinter
 from scaling.report.topology import print_topology
 
 CROWDED = "more ranks than cores"
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    headers: list[str]
-    rows: list[list[str]]
-    notes: list[str] = field(default_factory=list)
-    left: int = 2  # columns of text, before those of numbers
 
 
 def titled(workload: str, variant: str) -> str:
@@ -136,15 +127,17 @@ def trouble_tables(records: Sequence[Record]) -> list[Table]:
     )
 
 
+def mig_tables(records: Sequence[Record]) -> list[Table]:
+    runs = [each for each in records if isinstance(each, Mig) and each.tenants]
+    return [table for run in runs for table in mig_text.tables_of(run)]
+
+
 def print_summary(records: Sequence[Record]) -> None:
     curves = efficiency_curves(records)
     tables = bandwidth_tables(sweeps(records)) + efficiency_tables(curves)
-    tables += cause_tables(curves) + straggler_tables(records)
+    tables += cause_tables(curves) + straggler_tables(records) + mig_tables(records)
     for table in tables + trouble_tables(records):
-        print(f"\n{plain(table.title)}")
-        print_table(table.headers, table.rows, table.left)
-        for note in table.notes:
-            print(plain(note))
+        table.print()
 
 
 def print_records(records: Sequence[Record]) -> None:

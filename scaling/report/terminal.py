@@ -3,9 +3,10 @@
 from scaling.analysis.sweep import summarise
 from scaling.messages import counted
 from scaling.records.links import Links
+from scaling.records.mig import Mig
 from scaling.records.runs import Collective, Run, Train
 from scaling.records.units import format_bandwidth
-from scaling.report import links_text, sweep_text, train_text
+from scaling.report import links_text, mig_text, sweep_text, train_text
 from scaling.report.console import cell, plain
 from scaling.report.machine_text import provenance
 from scaling.report.trace_text import trace_facts
@@ -26,6 +27,9 @@ class RunPrinter:
 
     def print_rest(self) -> None:
         self.print_new()
+        if isinstance(self._run, Mig) and self._run.tenants:
+            for table in mig_text.tables_of(self._run):
+                table.print()
         for line in _closing(self._run):
             print(plain(line), flush=True)
 

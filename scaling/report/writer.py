@@ -50,6 +50,7 @@ def write_report(records: Sequence[Record], out: Path, skipped: Sequence[str] = 
         stragglers=tables.straggler_tables(records),
         bandwidth=tables.bandwidth_tables(found),
         links=[(run, links_text.verdict_of(run)) for run in paired],
+        mig=tables.mig_tables(records),
         trouble=tables.trouble_tables(records),
         warnings=list(dict.fromkeys(warning for run in runs for warning in run.warnings)),
         skipped=skipped,

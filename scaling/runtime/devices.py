@@ -15,6 +15,10 @@ import torch
 import torch.distributed as dist
 
 from scaling.config.limits import Device
+from scaling.hardware import mig
+from scaling.hardware.discovery import discover
+from scaling.records.machine import Topology
+from scaling.runtime.launch import Launch
 
 
 def cuda_problem() -> str | None:
@@ -38,6 +42,22 @@ def cuda_problem() -> str | None:
         )
     cause = said.partition(" (Triggered internally")[0] or "torch sees no GPU"
     return f"{cause}: check nvidia-smi and CUDA_VISIBLE_DEVICES"
+
+
+def take_slice(topology: Topology, launch: Launch) -> str | None:
+    """Where MIG slices are granted, show CUDA only this rank's device, and return a slice's UUID.
+
+    CUDA reads the variable once, so this comes before anything else asks about GPUs.
+    """
+    if not (entries := mig.granted(topology, os.environ)):
+        return None
+    own = os.environ["CUDA_VISIBLE_DEVICES"] = entries[launch.local_rank % len(entries)]
+    return own if mig.is_slice(own) else None
+
+
+def gpu_count() -> int:
+    """Each MIG slice counts, although CUDA may show a process only one."""
+    return len(mig.granted(discover(), os.environ)) or torch.cuda.device_count()
 
 
 def gpus_granted() -> bool:
@@ -68,10 +88,10 @@ def _cpu_name() -> str:
 
 if __name__ == "__main__":
     problem = cuda_problem()
-    count = 0 if problem else torch.cuda.device_count()
+    count = 0 if problem else gpu_count()
     found = {
         "cuda_problem": problem,
         "cpu": describe(torch.device("cpu")).model_dump(),
-        "gpus": [describe(torch.device("cuda", index)).model_dump() for index in range(count)],
+        "gpus": [describe(torch.device("cuda", 0)).model_dump() for _ in range(count)],
     }
     print(json.dumps(found))

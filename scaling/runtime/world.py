@@ -4,6 +4,7 @@ import os
 import socket
 import time
 from collections.abc import Callable
+from copy import copy
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from scaling import cores
 from scaling.config.limits import Device
 from scaling.config.settings import Settings
 from scaling.errors import UsageError
-from scaling.hardware import fabrics
+from scaling.hardware import fabrics, mig
 from scaling.hardware.discovery import discover
 from scaling.records.runs import Rank
 from scaling.runtime import devices, network, placement, roster
@@ -40,6 +41,8 @@ class World:
         self.ranks: list[Rank] = []
         self.warnings: list[str] = []
         self.cuda_problem: str | None = None
+        self.backend = "gloo"
+        self.nccl_obstacle: str | None = None  # why GPUs are joined by gloo
         self.oversubscribed = False
         self.nccl_log: Path | None = None
         self.out = Path()  # the run's folder, from `start` on
@@ -49,21 +52,18 @@ class World:
         return self.device.type == "cuda"
 
     @property
-    def backend(self) -> str:
-        return "nccl" if self.on_gpu else "gloo"
-
-    @property
     def nodes(self) -> int:
         return len({rank.host for rank in self.ranks})
 
     def meet(self, settings: Settings) -> None:
         """Take a device and cores, and learn every other rank's."""
+        uuid = None if settings.device == "cpu" else devices.take_slice(self.topology, self.launch)
         self.cuda_problem = None if settings.device == "cpu" else devices.cuda_problem()
         if settings.device != "cpu" and not self.cuda_problem:
             # A launcher that shows each rank only its own GPU numbers it 0.
             self.device = torch.device("cuda", self.launch.local_rank % torch.cuda.device_count())
             torch.cuda.set_device(self.device)
-        own = self._arrival()
+        own = self._arrival((uuid or devices.gpu_uuid(self.device)) if self.on_gpu else None)
 
         def decide(sent: list[Any]) -> Any:
             arrivals = [roster.Arrival(**each) for each in sent]
@@ -75,17 +75,21 @@ class World:
                 placement.share_cores(seats),
                 placement.oversubscribed(seats, settings.threads),
                 list(dict.fromkeys(each.address for each in arrivals)),
+                any(mig.is_slice(each.gpu_uuid) for each in arrivals),
                 list({each.device.name: each.device.model_dump() for each in arrivals}.values()),
             )
 
-        refusal, warning, shares, self.oversubscribed, addresses, kinds = self.control.agree(
-            own.model_dump(), decide
-        )
+        decided = self.control.agree(own.model_dump(), decide)
+        refusal, warning, shares, self.oversubscribed, addresses, sliced, kinds = decided
         if refusal:
             raise UsageError(refusal)
         self.devices = [Device(**each) for each in kinds]
         self.warnings += [warning] if warning else []
-        if not self.on_gpu and (interface := network.interface_towards(addresses)):
+        if sliced and self.size > 1:
+            variables = os.environ | settings.nccl
+            self.nccl_obstacle = mig.nccl_obstacle(torch.cuda.nccl.version(), variables)
+        self.backend = "nccl" if self.on_gpu and not self.nccl_obstacle else "gloo"
+        if self.backend == "gloo" and (interface := network.interface_towards(addresses)):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
         pinned = settings.placement and placement.can_pin()
@@ -109,10 +113,10 @@ class World:
     def start(self, settings: Settings, out: Path | None) -> float:
         """Start the process group, and return the seconds that it took."""
         self.out = out or self.out
-        if self.on_gpu:
+        if self.backend == "nccl":
             os.environ.update(fabrics.steering(settings.fabric, self.topology, self.nodes))
         os.environ.update({name: text for name, text in settings.nccl.items() if text is not None})
-        if self.on_gpu and out:
+        if self.backend == "nccl" and out:
             self.nccl_log = out.resolve() / "nccl" / f"rank{self.rank}.log"
             self.nccl_log.parent.mkdir(parents=True, exist_ok=True)
             os.environ.update(fabrics.logging_variables(self.nccl_log))
@@ -123,16 +127,29 @@ class World:
             rank=self.rank,
             world_size=self.size,
             timeout=self.timeout,
-            device_id=self.device if self.on_gpu else None,
+            device_id=self.device if self.backend == "nccl" else None,
         )
         self.barrier()
         return time.perf_counter() - began
 
     def barrier(self) -> None:
         """Returns when every rank's device is idle. It blocks the host: keep it out of timings."""
-        dist.barrier(device_ids=[self.device.index] if self.on_gpu else None)
         if self.on_gpu:
             torch.cuda.synchronize()
+        dist.barrier(device_ids=[self.device.index] if self.backend == "nccl" else None)
+        if self.on_gpu:
+            torch.cuda.synchronize()
+
+    def apart(self) -> "World":
+        """Leave the group, for a world of this rank alone. This world keeps its `control`."""
+        alone, store = copy(self), dist.HashStore()
+        alone.launch, alone.rank, alone.size, alone.backend = Launch(), 0, 1, "gloo"
+        alone.control = Control(store, alone.launch, self.timeout)
+        alone.ranks = [self.ranks[self.rank].model_copy(update={"rank": 0})]
+        alone.devices = [devices.describe(self.device)]
+        dist.destroy_process_group()
+        dist.init_process_group("gloo", store=store, rank=0, world_size=1)
+        return alone
 
     def refuse_on_first(self, reason: Callable[[], str | None]) -> None:
         """Raise on every rank if `reason`, asked on rank 0, gives one."""
@@ -145,9 +162,9 @@ class World:
             dist.destroy_process_group()
         self.control.gather(None)  # rank 0 may hold the store, so it leaves last
 
-    def _arrival(self) -> roster.Arrival:
-        uuid = devices.gpu_uuid(self.device)
-        near = [core for gpu in self.topology.gpus if gpu.uuid == uuid for core in gpu.cores or []]
+    def _arrival(self, uuid: str | None) -> roster.Arrival:
+        card = mig.locate(uuid, [self.topology])[0]
+        near = card.cores or [] if card else []
         alone = self.size == 1 or os.environ.get("LOCAL_WORLD_SIZE") == str(self.size)
         towards = network.LOOPBACK if alone else meeting_point(os.environ, self.launch)[0]
         return roster.Arrival(

@@ -8,16 +8,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from scaling.config.assignment import Assignment
-from scaling.config.combinations import check_training
 from scaling.config.compose import load_settings
-from scaling.config.limits import Device, batch_per_rank, precision_on
+from scaling.config.limits import Device
 from scaling.config.overrides import key_of, parsed, written
 from scaling.config.settings import Settings
 from scaling.errors import UsageError
 from scaling.files import shipped
 from scaling.records.storage import new_name
+from scaling.study.checks import check_run
 from scaling.study.experiment import Part, Situation, as_overrides, load_experiment, read_yaml
-from scaling.study.imports import check_imports
 from scaling.study.launchers import launcher_for
 from scaling.study.launchers.base import PlannedRun
 
@@ -123,10 +122,8 @@ def _runs(plan: Plan, part: Part, fixed: list[str], variant: Sequence[str]) -> I
         overrides = as_overrides(read_yaml(shipped(f"conf/emulation/{kind}.yaml"))) + overrides
     launcher = launcher_for(settings)
     device = launcher.device(settings)  # one that is not there stops the study, and skips nothing
-    counts = settings.study.ranks or launcher.default_ranks(settings)
-    if not settings.study.ranks and part.program != "train":
-        counts = [ranks for ranks in counts if ranks > 1] or counts  # one rank uses no link
-        counts = counts[-1:] if part.program == "links" else counts
+    program = "script" if part.program == "train" and settings.command else part.program
+    counts = settings.study.ranks or _usual_ranks(program, settings)
     asked = any(key_of(each) == "fabric" for each in [*fixed, *variant])
     fabrics = [settings.fabric] if asked else settings.study.fabrics or [settings.fabric]
     values = {key_of(each): str(parsed(each).value()) for each in variant}
@@ -137,7 +134,7 @@ def _runs(plan: Plan, part: Part, fixed: list[str], variant: Sequence[str]) -> I
         # One real GPU uses no fabric, so its runs are the baseline of them all.
         steered = "auto" if ranks == 1 and not settings.emulate.on else fabric
         try:
-            found.append(_run(part.program, [*overrides, f"fabric={steered}"], ranks, device))
+            found.append(_run(program, [*overrides, f"fabric={steered}"], ranks, device))
         except UsageError as reason:
             what = [fabric] * (fabric != "auto") + [f"{key}={values[key]}" for key in values]
             plan.skipped.setdefault(str(reason), {}).setdefault(" ".join(what), set()).add(ranks)
@@ -150,6 +147,18 @@ def _runs(plan: Plan, part: Part, fixed: list[str], variant: Sequence[str]) -> I
             yield replace(run, id=f"{run.id}-{repeat}", assignment=assignment)
 
 
+def _usual_ranks(program: str, settings: Settings) -> list[int]:
+    launcher = launcher_for(settings)
+    counts = launcher.default_ranks(settings)
+    if program == "links":
+        return counts[-1:]
+    if program == "mig":  # all that one node grants
+        return [max(ranks for ranks in counts if launcher.layout(settings, ranks).nodes == 1)]
+    if program in ("allreduce", "collectives"):
+        return [ranks for ranks in counts if ranks > 1] or counts  # one rank uses no link
+    return counts
+
+
 def _run(program: str, overrides: list[str], ranks: int, device: Device) -> PlannedRun:
     """A run with no repeat yet. Its id is the same whenever its settings are."""
     settings = load_settings(overrides)
@@ -157,11 +166,7 @@ def _run(program: str, overrides: list[str], ranks: int, device: Device) -> Plan
         settings = load_settings([*overrides, f"device={device.kind}"])
     launcher = launcher_for(settings)
     layout = launcher.layout(settings, ranks)
-    if program == "train":
-        precision_on(device, settings)
-        batch_per_rank(settings, ranks)
-        check_training(settings, ranks)
-        check_imports(settings)
+    check_run(program, settings, ranks, device)
     latest = {key_of(each): each for each in overrides if each != "fabric=auto"}
     if settings.fabric == "auto":
         latest.pop("fabric", None)

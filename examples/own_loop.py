@@ -1,0 +1,35 @@
+"""An ordinary DDP script. The two lines that mention `scaling` are all that the meter needs.
+
+scaling study experiment=weak command=examples/own_loop.py
+torchrun --nproc_per_node 2 examples/own_loop.py
+"""
+
+import os
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+import scaling
+
+on_gpu = torch.cuda.is_available()
+device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if on_gpu else "cpu")
+if on_gpu:
+    torch.cuda.set_device(device)
+dist.init_process_group("nccl" if on_gpu else "gloo")
+
+model = nn.Sequential(nn.Linear(256, 1024), nn.ReLU(), nn.Linear(1024, 1))
+model = DistributedDataParallel(model.to(device))
+optimizer = torch.optim.AdamW(model.parameters())
+features = torch.randn(8192, 256)
+data = TensorDataset(features, features.mean(1, keepdim=True))
+loader = DataLoader(data, batch_size=256, sampler=DistributedSampler(data))
+
+for _ in range(10):
+    for inputs, targets in scaling.meter(loader):
+        nn.functional.mse_loss(model(inputs.to(device)), targets.to(device)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+dist.destroy_process_group()

@@ -1,0 +1,105 @@
+"""Runs a user's script inside a rank, after placement and with the fabric steered."""
+
+import os
+import runpy
+import socket
+import sys
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch.distributed as dist
+
+from scaling.config.command import Command, command_of
+from scaling.config.settings import Settings
+from scaling.errors import RunError, UsageError
+from scaling.metering import session
+from scaling.metering.stopwatch import Stopwatch, enter_readings
+from scaling.records.runs import Train
+from scaling.runtime.launch import meeting_point
+from scaling.runtime.world import World
+
+
+class _Enough(BaseException):
+    """Ends the script before it saves a checkpoint of 30 steps over a real one."""
+
+
+class _Hosted:
+    def __init__(self, world: World, settings: Settings) -> None:
+        self._world = world
+        trace = (world.out, world.rank) if settings.profile == "torch" else None
+        train = settings.train
+        self.stopwatch = Stopwatch(train.warmup_steps, train.steps, trace, self._stop)
+
+    def loop_began(self) -> None:
+        if self._world.size > 1 and not dist.is_initialized():
+            raise RunError(
+                "the script starts no process group, so its ranks would train apart and seem to "
+                "scale perfectly (on the CPU, a Trainer needs use_cpu=True)"
+            )
+
+    def loop_ended(self) -> None:
+        pass
+
+    def _stop(self) -> None:
+        raise _Enough
+
+
+def measure(world: World, settings: Settings, record: Train) -> Iterator[None]:
+    command = command_of(settings)
+    command.check_exists()
+    dist.destroy_process_group()  # the script starts its own
+    os.environ.update(_as_under_torchrun(world))
+    stopwatch = session.current(lambda: _Hosted(world, settings)).stopwatch
+    _run(command, world)
+    stopwatch.close()
+    readings = world.control.gather(stopwatch.reading())
+    if readings:
+        if not all(each["samples_s"] for each in readings):
+            raise RunError(
+                f"{command.target} ended with no step timed: wrap its batches in scaling.meter, "
+                f"and let it take more than train.warmup_steps={settings.train.warmup_steps}"
+            )
+        enter_readings(record, stopwatch.batch, readings, record.workload)
+    yield
+
+
+def _as_under_torchrun(world: World) -> dict[str, str]:
+    variables = {
+        "RANK": world.rank,
+        "WORLD_SIZE": world.size,
+        "LOCAL_RANK": world.device.index if world.on_gpu else world.launch.local_rank,
+        "LOCAL_WORLD_SIZE": sum(rank.host == world.host for rank in world.ranks),
+        "OMP_NUM_THREADS": world.ranks[world.rank].threads,
+        # With several ranks there is a store already, which the script's group joins.
+        "TORCHELASTIC_USE_AGENT_STORE": world.size > 1,
+    }
+    if world.size > 1:
+        address, port = meeting_point(os.environ, world.launch)
+    else:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            address, port = probe.getsockname()
+    return {name: str(value) for name, value in variables.items()} | {
+        "MASTER_ADDR": address,
+        "MASTER_PORT": str(port),
+    }
+
+
+def _run(command: Command, world: World) -> None:
+    sys.argv = [command.target, *command.arguments]
+    try:
+        if command.is_module:
+            runpy.run_module(command.target, run_name="__main__", alter_sys=True)
+        else:
+            sys.path.insert(0, str(Path(command.target).resolve().parent))
+            runpy.run_path(command.target, run_name="__main__")
+    except _Enough:
+        pass
+    except UsageError as error:  # the meter's, and perhaps on this rank alone
+        raise RunError(str(error)) from None
+    except SystemExit as ending:
+        if ending.code:
+            raise RunError(f"{command.target} on rank {world.rank} exited: {ending.code}") from None
+    except (RuntimeError, OSError):
+        traceback.print_exc()  # the run itself shows where only errors of other kinds came from
+        raise
