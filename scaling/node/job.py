@@ -27,7 +27,7 @@ _HEARING_S = 3  # how long, after one node has failed, the others have to give t
 
 
 class Order(BaseModel):
-    """From node 0: start the next program or, with no folder, print these lines and leave."""
+    """From node 0: print the results so far, and start the next program, if there is a folder."""
 
     folder: Path | None = None
     port: int = 0
@@ -59,7 +59,11 @@ class Job:
         as one node fails. So only node 0 fails, once it has recorded why."""
         link = peers.join(self._hello)
         programs = iter(self._programs)
-        while (order := peers.receive(link, Order)) and order.folder:
+        while order := peers.receive(link, Order):
+            for line in order.results:
+                print(line, flush=True)  # `kubectl logs job/NAME` picks any one pod
+            if order.folder is None:
+                return 0
             ranks = self._start(next(programs), order.folder, order.port)
             try:
                 if ranks.link in wait([ranks.link, link]):
@@ -69,10 +73,7 @@ class Job:
                         say(f"error: {outcome.cause}")
             finally:
                 ranks.end()
-        if order is None:
-            say("error: node 0 has gone")
-        for line in order.results if order else []:
-            print(line, flush=True)  # `kubectl logs job/NAME` picks any one pod
+        say("error: node 0 has gone")
         return 0
 
     def lead(self) -> int:
@@ -81,9 +82,7 @@ class Job:
         out = Path(self._settings.out or f"results/{storage.new_name(stem)}").expanduser()
         status = 0
         try:
-            for index, program in enumerate(self._programs):
-                if index:
-                    self._print_results()  # in case the pod does not live to the end
+            for program in self._programs:
                 if status := self._run(program, out / program if self._programs[1:] else out):
                     break
         finally:
@@ -97,8 +96,9 @@ class Job:
             raise UsageError(f"{folder} already holds a result: give another out")
         with peers.listener(0) as probe:
             port = probe.getsockname()[1]
+        results = self._print_results()  # the earlier ones, in case no pod lives to the end
         ranks = self._start(program, folder, port)
-        self._tell(Order(folder=folder, port=port))
+        self._tell(Order(folder=folder, port=port, results=results))
         try:
             failures = self._failures(ranks)
         except KeyboardInterrupt:

@@ -1,5 +1,6 @@
 """Results in a job's log, where they outlive a pod: each is one marked line of JSON."""
 
+import io
 import json
 import re
 
@@ -27,7 +28,7 @@ def marked(record: Record) -> str:
 def results(text: str, source: str) -> list[Record]:
     """Each result once, however many nodes printed it."""
     whole, cut = {}, []
-    for number, line in enumerate(text.split("\n"), 1):
+    for number, line in enumerate(io.StringIO(text, newline=None), 1):
         if mark := _RESULT.search(line):
             try:
                 end = json.JSONDecoder().raw_decode(line, mark.end())[1]

@@ -2,7 +2,9 @@
 
 import json
 import time
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from scaling.config.overrides import written
@@ -82,6 +84,24 @@ def test_a_failed_job_keeps_its_results_and_the_cause(kubernetes, network, tmp_p
     collective, train = shown(kubernetes, "job/scaling")
     assert (collective["status"], train["status"]) == ("ok", "failed")
     assert "killed by SIGKILL" in train["error"]
+
+
+def test_a_pod_that_is_killed_outright_leaves_the_earlier_results(kubernetes, network, tmp_path):
+    overlay = kubelets.write_overlay(tmp_path / "overlay", [*SHORT, *ENDLESS])
+    kubernetes.kubectl("apply", "-k", overlay)
+
+    def second_trainer():
+        ranks = [rank for node in NODES for rank in network.ranks(node)]
+        with suppress(psutil.Error):
+            return [
+                r for r in ranks if "scaling.train" in r.cmdline() and r.environ()["RANK"] == "1"
+            ]
+
+    [rank] = until(second_trainer, 120)
+    rank.parent().parent().kill()  # torchrun's parent, the container's first process
+    assert ended(kubernetes, 60) == "Failed"
+    [run] = shown(kubernetes, pod_name(kubernetes, 1))
+    assert (run["kind"], run["status"]) == ("collective", "ok")
 
 
 def as_member(kubernetes, folder, *overrides):

@@ -16,7 +16,8 @@ def read(tmp_path, text):
 
 
 @pytest.mark.parametrize(
-    "form", ["{}\n", "{}\r\n", "[pod/scaling-0-x/node] 2026-01-02T03:04:05Z {}\n", "{}and noise\n"]
+    "form",
+    ["{}\n", "{}\r\n", "{}\r", "[pod/scaling-0-x/node] 2026-01-02T03:04:05Z {}\n", "{}and noise\n"],
 )
 def test_each_result_is_read_once(tmp_path, form):
     assert read(tmp_path, "".join(map(form.format, LINES * 2))) == [SWEEP, TRAIN]
