@@ -45,7 +45,9 @@ class Network:
 
     def down(self):
         for holder in self._holders.values():
-            holder.communicate()
+            holder.stdin.close()
+        for holder in self._holders.values():
+            holder.wait()
 
     def _boot(self, host):
         # As on Debian, where a host's own name gives an address that no other host can reach.
