@@ -2,7 +2,7 @@
 
 import sys
 
-from benchmarks import detection, emulation, explained, harness, mfu, tuned
+from benchmarks import detection, emulation, explained, harness, mfu, reading, tuned
 
 BENCHMARKS = {
     "allreduce": tuned.allreduce,
@@ -15,6 +15,7 @@ BENCHMARKS = {
     "breakdown": explained.breakdown,
     "planted": explained.planted,
     "mfu": mfu.gpt_small,
+    "reading": reading.logs,
     "rates": emulation.rates,
     "quickstart": emulation.quickstart,
 }

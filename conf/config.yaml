@@ -64,6 +64,12 @@ study:
   fabrics: null
   repeats: 3
 
+acceptance:
+  nodes: null
+  gpus: null
+  nics: null
+  soak: 600
+
 slurm:
   partition: null
   account: null

@@ -135,7 +135,7 @@ def _new_record(world: World, program: str, settings: Settings) -> Run:
 def _label(world: World, settings: Settings, record: Run) -> None:
     if record.emulation or record.fabric == NO_FABRIC:
         return  # its links were built to be what it is labelled, or it uses none
-    record.fabric, record.fabric_evidence = fabric_used(world)
+    record.fabric, record.fabric_evidence, record.nccl_log = fabric_used(world)
     if world.rank or world.size == 1 or settings.fabric == "auto":
         return
     if message := fabrics.contradiction(settings.fabric, record.fabric):

@@ -9,7 +9,7 @@ from scaling import __version__
 from scaling.errors import UsageError
 from scaling.messages import say
 
-COMMANDS = ["study", "show", "report", "compare", "topo", "upload", "bundle"]
+COMMANDS = ["study", "show", "report", "compare", "doctor", "topo", "upload", "bundle"]
 
 
 class _Commands(click.Group):

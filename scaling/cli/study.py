@@ -6,12 +6,14 @@ import sys
 
 import click
 
+from scaling.cli.acceptance import conclude, refuse
 from scaling.config.compose import settings_help
 from scaling.messages import counted, say
 from scaling.readers import paths
 from scaling.report import tables, wandb
 from scaling.report.console import print_table
 from scaling.report.writer import write_report
+from scaling.study import acceptance
 from scaling.study.plan import Plan, make_plan
 from scaling.study.progress import describe
 from scaling.study.runner import finished, folder_of, run_study
@@ -31,31 +33,39 @@ def command(overrides: tuple[str, ...], dry_run: bool) -> None:
     OVERRIDES are settings, as in experiment=weak study.ranks=[1,2,4]. One with several values,
     as in precision=fp32,bf16, is an axis. Give the same out again to finish a study.
     """
-    plan = make_plan(overrides)
+    paid = None
+    if acceptance.is_asked(overrides):
+        paid, settings = acceptance.paid_for(overrides)
+        if not dry_run and (reason := acceptance.shortfall(paid, overrides)):
+            sys.exit(refuse(paid, reason, settings.out, overrides))
+    plan = acceptance.plan_for(paid, overrides) if paid else make_plan(overrides)
     for skip in plan.skips():
         say(f"skipped {skip}")
     if dry_run:
         _print_plan(plan)
         return
     wandb.require(plan.settings.wandb)
-    say(f"{counted(len(plan.runs), 'run')} into {plan.out}")
+    say(f"{'An acceptance' if paid else counted(len(plan.runs), 'run')} into {plan.out}")
     for name in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(name) != signal.SIG_IGN:  # nohup stays in force
             signal.signal(name, signal.default_int_handler)
     again = f"run the same command with {shlex.quote(f'out={plan.out}')}"
     try:
-        results = run_study(plan)
+        verdict, results = acceptance.accept(paid, plan) if paid else (None, run_study(plan))
     except KeyboardInterrupt:
         say(f"Stopped. To finish the study, {again}")
         sys.exit(130)
 
     records = paths.read([plan.out / "runs"])
     figures = write_report(records, plan.out, plan.skips())
-    tables.print_summary(records)
+    if not verdict:
+        tables.print_summary(records)
     say(f"Report: {plan.out / 'report.html'}")
     for warning in dict.fromkeys(warning for run in results for warning in run.warnings):
         say(f"warning: {warning}")
     wandb.try_upload(records, plan.settings.wandb, plan.out, figures)
+    if verdict:
+        sys.exit(conclude(verdict, results, plan.out, overrides))
     if failed := [run for run in results if run.status != "ok"]:
         say(
             f"{counted(len(failed), 'run')} of {len(results)} failed. To try one again, delete "

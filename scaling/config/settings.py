@@ -151,6 +151,13 @@ class Study(Section):
     repeats: PositiveInt
 
 
+class Acceptance(Section):
+    nodes: PositiveInt | None
+    gpus: Annotated[int, Field(ge=0)] | None
+    nics: Annotated[int, Field(ge=0)] | None
+    soak: PositiveFloat
+
+
 class Slurm(Section):
     partition: str | None
     account: str | None
@@ -229,6 +236,7 @@ class Settings(Section):
     experiment: str
     launcher: Literal["local", "slurm", "kubernetes"]
     study: Study
+    acceptance: Acceptance
     slurm: Slurm
     kubernetes: Kubernetes
     emulate: Emulate

@@ -25,6 +25,10 @@ class GpuSpec:
     pcie: str | None
     nvlink_bytes_per_s: float | None
     nvlink_busbw_bytes_per_s: float | None
+    nvls_busbw_bytes_per_s: float | None
+    nvlinks: int | None
+    mesh: int | None
+    least_network_gbps: float | None
     multi_node_nvlink: bool
     sources: dict[str, str]
 
@@ -75,6 +79,10 @@ def gpus() -> dict[str, GpuSpec]:
             pcie=row.get("pcie"),
             nvlink_bytes_per_s=row["nvlink"] * GIGA if "nvlink" in row else None,
             nvlink_busbw_bytes_per_s=row["nvlink_busbw"] * GIGA if "nvlink_busbw" in row else None,
+            nvls_busbw_bytes_per_s=row["nvls_busbw"] * GIGA if "nvls_busbw" in row else None,
+            nvlinks=row.get("nvlinks"),
+            mesh=row.get("mesh"),
+            least_network_gbps=row.get("least_network"),
             multi_node_nvlink=row.get("multi_node_nvlink", False),
             sources=row["sources"],
         )

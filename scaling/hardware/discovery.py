@@ -3,7 +3,7 @@
 import socket
 from pathlib import Path
 
-from scaling.hardware import nvml, sysfs
+from scaling.hardware import nvml, sysfs, system
 from scaling.records.machine import Topology
 
 
@@ -31,4 +31,5 @@ def discover(root: Path = Path("/sys")) -> Topology:
         links=links,
         numa_nodes=numa_nodes,
         ipoib_interfaces=sysfs.ipoib_interfaces(root),
+        system=system.survey(root, [gpu.pci_address for gpu in gpus]),
     )

@@ -6,10 +6,15 @@
 # nvlink        GB/s in one direction (datasheets add both)
 # nvlink_busbw  GB/s: bus bandwidth of a healthy ring all-reduce of large messages on 8 GPUs.
 #               Cards that are only bridged in twos or fours have none.
+# nvls_busbw    GB/s: the same with reduction in the switch
+# nvlinks       links of one GPU on a board
+# mesh          GPUs on the largest board that joins them with no switch
+# least_network Gbit/s: the slowest network that whole nodes of them are commonly sold with
 # sources       which figures come from which of the sources below
 
 sources:
   mle: github.com/stas00/ml-engineering at 744d01e, compute/accelerator and network READMEs
+  dgxc: github.com/NVIDIA/dgxc-benchmarking, nccl/README.md
   lightning: github.com/Lightning-AI/pytorch-lightning, fabric/utilities/throughput.py
   specs: github.com/winston-zhang-orz/gpu-specs at 097f0fb, specs.md (SMs derived from CUDA cores)
   sms: github.com/lijun99/GPU-Resources, NVIDIA_GPU_SM.md
@@ -29,8 +34,11 @@ gpus:
     pcie: pcie3
     nvlink: 150
     nvlink_busbw: 120
+    nvlinks: 6
+    mesh: 8
+    least_network: 25
     sources: {lightning: [tflops], sms: [memory, sm_count], mle: [nvlink], nccl: [nvlink_busbw],
-              recalled: [pcie]}
+              recalled: [pcie, nvlinks, mesh, least_network]}
   v100-pcie:
     name: V100 PCIe
     names: V100-PCIE-(16|32)GB
@@ -64,7 +72,11 @@ gpus:
     pcie: pcie4
     nvlink: 300
     nvlink_busbw: 235
-    sources: {mle: [tflops, sm_count, nvlink, nvlink_busbw], specs: [memory], quoted: [pcie]}
+    nvlinks: 12
+    mesh: 4
+    least_network: 100
+    sources: {mle: [tflops, sm_count, nvlink, nvlink_busbw], specs: [memory], quoted: [pcie],
+              recalled: [nvlinks, mesh, least_network]}
   a100-40gb:
     name: A100 40GB SXM
     names: A100-SXM4-40GB
@@ -74,7 +86,11 @@ gpus:
     pcie: pcie4
     nvlink: 300
     nvlink_busbw: 235
-    sources: {mle: [tflops, sm_count, nvlink, nvlink_busbw], specs: [memory], quoted: [pcie]}
+    nvlinks: 12
+    mesh: 4
+    least_network: 100
+    sources: {mle: [tflops, sm_count, nvlink, nvlink_busbw], specs: [memory], quoted: [pcie],
+              recalled: [nvlinks, mesh, least_network]}
   a100-pcie:
     name: A100 80GB PCIe
     names: A100 80GB PCIe|A100-PCIE-80GB
@@ -126,7 +142,12 @@ gpus:
     pcie: pcie5
     nvlink: 450
     nvlink_busbw: 367
-    sources: {mle: [tflops, memory, sm_count, nvlink], sibling: [nvlink_busbw], quoted: [pcie]}
+    nvls_busbw: 480
+    nvlinks: 18
+    mesh: 4
+    least_network: 200
+    sources: {mle: [tflops, memory, sm_count, nvlink], sibling: [nvlink_busbw], quoted: [pcie],
+              recalled: [nvlinks, mesh, least_network], dgxc: [nvls_busbw]}
   h100-pcie:
     name: H100 PCIe
     names: H100 PCIe
@@ -154,7 +175,12 @@ gpus:
     pcie: pcie5
     nvlink: 450
     nvlink_busbw: 367
-    sources: {mle: [tflops, memory, sm_count, nvlink, nvlink_busbw], quoted: [pcie]}
+    nvls_busbw: 482
+    nvlinks: 18
+    mesh: 4
+    least_network: 200
+    sources: {mle: [tflops, memory, sm_count, nvlink, nvlink_busbw, nvls_busbw], quoted: [pcie],
+              recalled: [nvlinks, mesh, least_network]}
   h200-nvl:
     name: H200 NVL
     names: H200 NVL
@@ -173,8 +199,11 @@ gpus:
     pcie: pcie5
     nvlink: 900
     nvlink_busbw: 682
-    sources: {quoted: [tflops, memory], mle: [nvlink, nvlink_busbw], reported: [sm_count],
-              recalled: [pcie]}
+    nvls_busbw: 838
+    nvlinks: 18
+    least_network: 200
+    sources: {quoted: [tflops, memory], mle: [nvlink, nvlink_busbw, nvls_busbw],
+              reported: [sm_count], recalled: [pcie, nvlinks, least_network]}
   gb200:  # joined to its CPU by NVLink-C2C, so it has no PCIe figure
     name: GB200 (one GPU)
     names: GB200
@@ -183,8 +212,11 @@ gpus:
     sm_count: 152
     nvlink: 900
     nvlink_busbw: 682
+    nvlinks: 18
+    least_network: 200
     multi_node_nvlink: true
-    sources: {mle: [tflops, memory, nvlink], sibling: [nvlink_busbw], reported: [sm_count]}
+    sources: {mle: [tflops, memory, nvlink], sibling: [nvlink_busbw], reported: [sm_count],
+              recalled: [nvlinks, least_network]}
   mi300x:  # sm_count is its compute units
     name: MI300X
     names: Instinct MI300X( OAM)?

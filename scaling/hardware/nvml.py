@@ -20,6 +20,11 @@ PCIE_PATHS = {
     pynvml.NVML_TOPOLOGY_SYSTEM: "SYS",
 }
 
+NVLINK_ERRORS = {
+    "nvlink_replays": pynvml.NVML_NVLINK_ERROR_DL_REPLAY,
+    "nvlink_recoveries": pynvml.NVML_NVLINK_ERROR_DL_RECOVERY,
+}
+
 # These two say that the GPU has no such thing. Any other error leaves the question open.
 ABSENT = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_INVALID_ARGUMENT)
 
@@ -77,8 +82,26 @@ def _device(index: int) -> _Device | None:
         nvlinks=None if far_ends is None else len(far_ends),
         mig=mig,
         slices=_slices(handle) if mig else [],
+        firmware=ask(pynvml.nvmlDeviceGetVbiosVersion, handle),
+        power_limit_w=(ask(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle) or 0) / 1000 or None,
+        counters=_counters(handle, len(far_ends or [])),
     )
     return _Device(handle, gpu, far_ends)
+
+
+def _counters(handle: Any, nvlinks: int) -> dict[str, int]:
+    uncorrected = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
+    remapped = ask(pynvml.nvmlDeviceGetRemappedRows, handle)
+    counters = {
+        "ecc_uncorrected": ask(pynvml.nvmlDeviceGetTotalEccErrors, handle, *uncorrected),
+        "row_remap_failed": remapped[3] if remapped else None,
+        "pcie_replays": ask(pynvml.nvmlDeviceGetPcieReplayCounter, handle),
+    }
+    for name, kind in NVLINK_ERRORS.items():
+        query = pynvml.nvmlDeviceGetNvLinkErrorCounter
+        counts = [ask(query, handle, link, kind) for link in range(nvlinks)]
+        counters[name] = sum(counts) if counts and None not in counts else None
+    return {name: int(count) for name, count in counters.items() if count is not None}
 
 
 def _address(pci: Any) -> str | None:

@@ -8,6 +8,14 @@ from scaling.records.machine import ETHERNET, INFINIBAND, Nic, NumaNode, Port
 
 LINK_LAYERS = {"1": ETHERNET, "32": INFINIBAND}  # ARPHRD_* in linux/if_arp.h
 INTERFACE_STATES = {"up": "Active", "down": "Down", "lowerlayerdown": "Down"}
+ERROR_COUNTERS = [
+    "counters/link_downed",
+    "counters/link_error_recovery",
+    "counters/symbol_error",
+    "counters/port_rcv_errors",
+    "hw_counters/packet_seq_err",
+    "hw_counters/local_ack_timeout_err",
+]
 
 
 @dataclass(frozen=True)
@@ -77,9 +85,17 @@ def _rdma_nic(folder: Path) -> Nic:
         Port(
             device=folder.name,
             number=int(port.name),
-            state=_text(port / "state").partition(": ")[2].capitalize() or None,  # "4: ACTIVE"
+            state=text(port / "state").partition(": ")[2].capitalize() or None,  # "4: ACTIVE"
             rate_gbps=_number(port / "rate", r"^[\d.]+(?= Gb)"),  # "400 Gb/sec (4X NDR)"
-            link_layer=_text(port / "link_layer") or None,
+            link_layer=text(port / "link_layer") or None,
+            physical_state=text(port / "phys_state").partition(": ")[2] or None,
+            lanes=int(_number(port / "rate", r"\d+(?=X)") or 0) or None,
+            firmware=text(folder / "fw_ver") or None,
+            counters={
+                Path(name).name: int(count)
+                for name in ERROR_COUNTERS
+                if (count := _number(port / name, r"^\d+$")) is not None
+            },
         )
         for port in _entries(folder / "ports")
     ]
@@ -97,7 +113,7 @@ def _plain_nic(folder: Path) -> Nic:
     mbit = _number(folder / "speed", r"^\d+")  # -1 on a virtual machine's NIC
     port = Port(
         device=folder.name,
-        state=INTERFACE_STATES.get(_text(folder / "operstate")),
+        state=INTERFACE_STATES.get(text(folder / "operstate")),
         rate_gbps=mbit / 1000 if mbit else None,
         link_layer=_link_layer(folder),
     )
@@ -111,7 +127,7 @@ def _plain_nic(folder: Path) -> Nic:
 
 
 def _link_layer(interface: Path) -> str | None:
-    return LINK_LAYERS.get(_text(interface / "type"))
+    return LINK_LAYERS.get(text(interface / "type"))
 
 
 def _pci_address(nic: Path) -> str | None:
@@ -128,16 +144,16 @@ def _pci_chain(device: Path) -> list[str]:
 
 
 def _cores(path: Path) -> list[int] | None:
-    spans = re.findall(r"(\d+)(?:-(\d+))?", _text(path))  # "0-47,96-143"
+    spans = re.findall(r"(\d+)(?:-(\d+))?", text(path))  # "0-47,96-143"
     return [core for low, high in spans for core in range(int(low), int(high or low) + 1)] or None
 
 
 def _number(path: Path, pattern: str) -> float | None:
-    match = re.search(pattern, _text(path))
+    match = re.search(pattern, text(path))
     return float(match[0]) if match else None
 
 
-def _text(path: Path) -> str:
+def text(path: Path) -> str:
     try:
         return path.read_text(errors="replace").strip()
     except OSError:  # a file may be there and still refuse, as `speed` does while a link is down

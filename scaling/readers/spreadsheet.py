@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -31,14 +32,14 @@ def find_sheet(
                 filled = {
                     number: row
                     for number, row in rows
-                    if "".join(row).strip("-: ") and row != headers  # Markdown rules its header off
+                    if "".join(row).strip("-:` ") and row != headers  # Markdown's rules and fences
                 }
                 return Sheet(source, separator, headers, filled)
     return None
 
 
 def _trimmed(cells: list[str]) -> list[str]:
-    return [cell.strip() for cell in cells]
+    return [unicodedata.normalize("NFKC", cell).strip() for cell in cells]
 
 
 def decimal_mark(sheet: Sheet, cells: dict[int, str]) -> str:

@@ -32,6 +32,7 @@ _WORDS = {
     "scaling": "scaling",
 }
 _COLUMNS = {"throughput": "throughput", **_COUNTS, **_WORDS}
+_SUMMARIES = ("total", "totals", "grand total", "sum", "average", "mean")
 _BRACKETS = re.compile(r"[(\[](.*)[)\]]")
 
 
@@ -101,7 +102,8 @@ def _rows(sheet: Sheet) -> tuple[list[_Row], list[int]]:
         words["unit"] = words["unit"] or (unit[1] if unit else "")
         throughput = number(row.get("throughput", ""), mark)
         spilt = any(sheet.rows[line][len(names) :])  # an unquoted 1,234 shifts every later cell
-        if throughput and "gpus" in counts and len(counts) == len(given) and not spilt:
+        summary = any(cell.lower() in _SUMMARIES for cell in sheet.rows[line][:2])
+        if throughput and "gpus" in counts and len(counts) == len(given) and not (spilt or summary):
             rows.append(_Row(line, counts["gpus"], throughput, counts, words))
         else:
             lost.append(line)

@@ -35,7 +35,7 @@ class Gpu(Fields):
     slices: list[MigSlice] = []
     firmware: str | None = None
     power_limit_w: float | None = None
-    counters: dict[str, int] = {}  # of errors and of throttled time, since the driver was loaded
+    counters: dict[str, int] = {}  # of errors, since the driver was loaded
 
 
 class Port(Fields):

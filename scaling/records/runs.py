@@ -57,7 +57,7 @@ class Run(Importable):
     oversubscribed: bool | None = None
     fabric_evidence: list[str] | None = None
     topology: list[Topology] | None = None
-    nccl_log: NcclLog | None = None  # without its connections; of our own runs, rank 0's
+    nccl_log: NcclLog | None = None  # without its connections
     emulation: Emulation | None = None
 
     def varied(self) -> str:

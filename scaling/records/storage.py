@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from scaling.errors import UsageError
 from scaling.files import replace_text
+from scaling.records.acceptance import Acceptance
 from scaling.records.base import FORMAT, Record
 from scaling.records.links import Links
 from scaling.records.machine import NcclLog, Ports, Topology
@@ -29,6 +30,7 @@ KINDS: dict[str, type[Record]] = {
     "topology": Topology,
     "nccl_log": NcclLog,
     "ports": Ports,
+    "acceptance": Acceptance,
 }
 
 

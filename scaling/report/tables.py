@@ -6,12 +6,14 @@ from scaling.analysis.efficiency import Curve, efficiency_curves
 from scaling.analysis.grouping import grouped
 from scaling.analysis.sweep import Sweep, summarise, sweeps
 from scaling.messages import counted
+from scaling.records.acceptance import Acceptance
 from scaling.records.base import Record
 from scaling.records.machine import NcclLog, Ports, Topology
 from scaling.records.mig import Mig
 from scaling.records.runs import Run, Train
 from scaling.records.units import format_bandwidth, format_size, format_time
 from scaling.report import causes, mig_text, train_text
+from scaling.report.acceptance import print_acceptance
 from scaling.report.console import UNKNOWN, Table, cell, plain
 from scaling.report.machine_text import print_nccl_log, print_ports, provenance
 from scaling.report.terminal import RunPrinter
@@ -156,6 +158,8 @@ def print_records(records: Sequence[Record]) -> None:
             print_ports(record)
         elif isinstance(record, NcclLog):
             print_nccl_log(record)
+        elif isinstance(record, Acceptance):
+            print_acceptance(record)
         else:
             print(plain(f"# {record.kind}, {record.origin}: --json shows its fields"))
     if rows or sum(isinstance(record, Run) for record in records) > 1:

@@ -14,7 +14,15 @@ from scaling.files import replace_text
 from scaling.records.base import Record
 from scaling.records.links import Links
 from scaling.records.runs import Run
-from scaling.report import causes, figures, heat_map, links_text, spreadsheet, style, tables
+from scaling.report import (
+    causes_figure,
+    figures,
+    heat_map,
+    links_text,
+    spreadsheet,
+    style,
+    tables,
+)
 
 
 def write_report(records: Sequence[Record], out: Path, skipped: Sequence[str] = ()) -> list[Path]:
@@ -29,7 +37,7 @@ def write_report(records: Sequence[Record], out: Path, skipped: Sequence[str] = 
             **({"links": heat_map.links(paired)} if paired else {}),
             "efficiency": figures.efficiency(curves),
             "throughput": figures.throughput(curves),
-            "causes": causes.figure(curves),
+            "causes": causes_figure.figure(curves),
             "bandwidth": figures.bandwidth(found),
         }.items():
             figure.savefig(out / f"{name}.png")

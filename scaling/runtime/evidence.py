@@ -5,18 +5,19 @@ from typing import Any
 
 from scaling.hardware import fabrics
 from scaling.readers import nccl_log
+from scaling.records.machine import NcclLog
 from scaling.records.runs import NO_FABRIC
 from scaling.runtime.world import World
 
 
-def fabric_used(world: World) -> tuple[str | None, list[str]]:
-    """The label and the evidence for it. Every rank asks, once data has moved."""
+def fabric_used(world: World) -> tuple[str | None, list[str], NcclLog | None]:
+    """The label, the evidence for it, and what NCCL logged. Every rank asks once data has moved."""
     if world.nccl_log is None:
         interface = os.environ.get("GLOO_SOCKET_IFNAME", "its default interface")
         local = interface in ("lo", "lo0") or world.nodes == 1
-        return "loopback" if local else "tcp", [f"gloo on {interface}"]
+        return "loopback" if local else "tcp", [f"gloo on {interface}"], None
     if world.size == 1:
-        return NO_FABRIC, []
+        return NO_FABRIC, [], None
     text = world.nccl_log.read_text(errors="replace") if world.nccl_log.exists() else ""
     log = nccl_log.read(text.splitlines())
     own = fabrics.hops(log, world.rank, world.ranks, world.topology)
@@ -26,4 +27,26 @@ def fabric_used(world: World) -> tuple[str | None, list[str]]:
         return fabrics.slowest(hops), list(dict.fromkeys(hop.evidence for hop in hops))
 
     label, evidence = world.control.agree([hop.model_dump() for hop in own], decide)
-    return label, evidence
+    return label, evidence, _joined(world, log)
+
+
+def _joined(world: World, own: NcclLog) -> NcclLog | None:
+    """On rank 0: its own log, with what sets any other rank's apart."""
+    sent = world.control.gather(own.model_dump(exclude={"connections"}))
+    logs = [NcclLog(**each) for each in sent]
+    if not logs:
+        return None
+    direct: dict[str, bool] = {}
+    for rank, log in zip(world.ranks, logs, strict=True):
+        if any(each.startswith("NET/") for each in log.transports):
+            direct[rank.host] = direct.get(rank.host, False) or bool(log.gdrdma)
+    without = [f"GPU Direct RDMA is not used on {host}" for host in direct if not direct[host]]
+    return logs[0].model_copy(
+        update={
+            "origin": "measured",
+            "transports": sorted({each for log in logs for each in log.transports}),
+            "gdrdma": bool(direct) and not without,
+            "remarks": logs[0].remarks + without,
+            "warnings": list(dict.fromkeys(each for log in logs for each in log.warnings[:1])),
+        }
+    )

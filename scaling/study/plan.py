@@ -23,7 +23,16 @@ from scaling.study.launchers.base import PlannedRun
 PLAN = "plan.json"
 
 # Settings of the study as a whole. They are no part of a run's identity, and are not passed on.
-_STUDY_ONLY = ("out", "experiment", "launcher", "study", "slurm", "kubernetes", "wandb")
+_STUDY_ONLY = (
+    "out",
+    "experiment",
+    "acceptance",
+    "launcher",
+    "study",
+    "slurm",
+    "kubernetes",
+    "wandb",
+)
 
 Axes = dict[str, list[str]]  # for each key, an override for each of its values
 

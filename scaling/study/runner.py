@@ -33,7 +33,7 @@ def finished(folder: Path) -> Run | None:
 
 def run_study(plan: Plan) -> list[Run]:
     """The result of every planned run, failed ones too."""
-    with _alone_in(plan.out):
+    with alone_in(plan.out):
         replace_text(plan.out / PLAN, plan.to_json() + "\n")
         done = {run.id: result for run in plan.runs if (result := finished(folder_of(plan, run)))}
         with Progress(len(plan.runs), len(done)) as progress:
@@ -68,7 +68,7 @@ def execute(run: PlannedRun, folder: Path) -> Run:
 
 
 @contextmanager
-def _alone_in(out: Path) -> Iterator[None]:
+def alone_in(out: Path) -> Iterator[None]:
     if (out / storage.RESULT).exists():
         raise UsageError(f"{out} already holds a single run's result: give another out")
     out.mkdir(parents=True, exist_ok=True)

@@ -61,6 +61,13 @@ def test_gpu_figures_are_sourced_and_agree(spec):
         "nvlink_busbw": spec.nvlink_busbw_bytes_per_s,
     }
     given = {figure for figure, value in optional.items() if value}
+    board = {
+        "nvls_busbw": spec.nvls_busbw_bytes_per_s,
+        "nvlinks": spec.nvlinks,
+        "mesh": spec.mesh,
+        "least_network": spec.least_network_gbps,
+    }
+    given |= {name for name in board if board[name]}
     assert set(spec.sources) == {"tflops", "memory", "sm_count"} | given
     assert spec.pcie is None or catalogue.link(spec.pcie).kind == "pcie"
     if spec.nvlink_busbw_bytes_per_s:

@@ -89,6 +89,8 @@ def _bridge(name: str) -> str:
 
 
 def _shape(interface: str, bits_per_s: float) -> str:
+    if not bits_per_s:
+        return f"qdisc add dev {interface} root pfifo limit 0"  # a dead link
     # An idle link saves up one burst and then sends it at once, so keep that small: two packets,
     # or what a fast link carries while a timer is late. The queue is deep enough never to drop.
     burst = max(2 * _MTU + 1000, int(bits_per_s / 8 * 0.001))

@@ -1,0 +1,140 @@
+"""Records, sorted into the things that rules look at."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TypeVar
+
+from scaling.analysis.efficiency import Curve, efficiency_curves
+from scaling.analysis.grouping import grouped
+from scaling.hardware.catalogue import GpuSpec, find_gpu
+from scaling.records.base import Importable, Record
+from scaling.records.findings import Finding, Severity
+from scaling.records.machine import NcclLog, Port, Ports, Topology
+from scaling.records.runs import Run
+
+R = TypeVar("R", bound=Record)
+
+
+def found(
+    id: str, severity: Severity, message: str, evidence: Sequence[str], fix: str, source: str
+) -> Finding:
+    return Finding(
+        id=id,
+        severity=severity,
+        message=message,
+        evidence=list(evidence),
+        fix=fix,
+        sources=[source],
+    )
+
+
+def named(record: Importable) -> str:
+    host = getattr(record, "host", None)
+    if record.source:
+        return f"{record.source} ({host})" if host else record.source
+    return host or getattr(record, "id", None) or getattr(record, "workload", record.kind)
+
+
+def ports_of(record: Topology | Ports) -> list[Port]:
+    """Those that can do RDMA."""
+    if isinstance(record, Ports):
+        return record.ports
+    return [port for nic in record.nics if nic.rdma for port in nic.ports]
+
+
+def gpu_of(run: Run | None) -> GpuSpec | None:
+    names = {rank.device_name for rank in run.ranks or []} if run else set()
+    return find_gpu(names.pop() or "") if len(names) == 1 else None
+
+
+@dataclass(frozen=True)
+class Job:
+    """NCCL's log, with what else is known of the run and its machines."""
+
+    log: NcclLog
+    name: str
+    run: Run | None = None
+    machines: list[Topology | Ports] = field(default_factory=list)
+
+    @property
+    def topologies(self) -> list[Topology]:
+        return [each for each in self.machines if isinstance(each, Topology)]
+
+    @property
+    def asked(self) -> str:
+        return str((self.run.config or {}).get("fabric", "auto")) if self.run else "auto"
+
+    @property
+    def chose_sockets(self) -> bool:
+        """In a log that ends before its channels. One node chooses a network and never uses it."""
+        nodes = self.log.nodes or (self.run.nodes if self.run else None)
+        return not self.log.transports and self.log.network == "Socket" and nodes != 1
+
+    def settings(self, *names: str) -> list[str]:
+        return [
+            f"{name}={self.log.variables[name]}" for name in names if name in self.log.variables
+        ]
+
+    def remarks(self, *words: str) -> list[str]:
+        said = self.log.remarks + self.log.warnings
+        return [each for each in said if any(word in each for word in words)]
+
+
+class Evidence:
+    def __init__(self, records: Sequence[Record]) -> None:
+        self.records = records
+        self.runs = self.of(Run)
+        self.listings: list[Topology | Ports] = [*self.of(Topology), *self.of(Ports)]
+
+    def of(self, kind: type[R]) -> list[R]:
+        return [each for each in self.records if isinstance(each, kind)]
+
+    def machines_of(self, record: Run | NcclLog) -> list[Topology | Ports]:
+        """Listings go with a log in the same file, or with the only log that was given."""
+        if isinstance(record, Run) and record.topology:
+            return list(record.topology)
+        if not record.source:
+            return []
+        return [each for each in self.listings if self._one_log or each.source == record.source]
+
+    @cached_property
+    def _one_log(self) -> bool:
+        return len({each.source for each in [*self.runs, *self.of(NcclLog)]}) == 1
+
+    @cached_property
+    def jobs(self) -> list[Job]:
+        own = [(run.nccl_log, run) for run in self.runs if run.nccl_log]
+        told = {run.source for log, run in own if log.transports}
+        jobs = [Job(log, named(run), run, self.machines_of(run)) for log, run in own]
+        return jobs + [
+            Job(log, named(log), None, self.machines_of(log))
+            for log in self.of(NcclLog)
+            if log.source not in told
+        ]
+
+    @cached_property
+    def connected(self) -> list[Job]:
+        return [job for job in self.jobs if job.log.transports or job.chose_sockets]
+
+    @cached_property
+    def machines(self) -> list[Topology | Ports]:
+        """Emulated nodes all describe the one machine that stood in for them."""
+        own = [each for run in self.runs if not run.emulation for each in run.topology or []]
+        latest = {each.host: each for each in own}
+        return [*self.listings, *latest.values()]
+
+    @cached_property
+    def topologies(self) -> list[Topology]:
+        return [each for each in self.machines if isinstance(each, Topology)]
+
+    @cached_property
+    def clusters(self) -> list[list[Topology | Ports]]:
+        """Sets of nodes that ought to be alike."""
+        sets: list[list[Topology | Ports]] = [list(run.topology or []) for run in self.runs]
+        sets += grouped(self.listings, lambda each: each.kind)
+        return [each for each in sets if len(each) > 1]
+
+    @cached_property
+    def curves(self) -> list[Curve]:
+        return [each for each in efficiency_curves(self.records) if len(each.scales) > 1]

@@ -1,0 +1,212 @@
+"""Rules on one node's hardware and limits."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from scaling.analysis.diagnosis.evidence import found, named, ports_of
+from scaling.hardware.catalogue import find_gpu
+from scaling.records.findings import Finding, Severity
+from scaling.records.machine import ETHERNET, INFINIBAND, UNLIMITED, Gpu, Port, Ports, Topology
+from scaling.records.units import format_rate, format_size
+
+_LEAST_BYTES = 2**30  # of shared and of locked memory: containers default to 64 MiB or less
+_NVLINK_FIX = (
+    "Check `nvidia-smi nvlink -s`, `dmesg` for Xid errors, and that nvidia-fabricmanager runs. If "
+    "a reboot does not bring the links back, the board needs service."
+)
+LASTING_FAULTS = ("ecc_uncorrected", "row_remap_failed")
+
+
+def nvlink_inactive(node: Topology) -> Iterator[Finding]:
+    short = [(gpu, said) for gpu in node.gpus if not gpu.mig and (said := _lacking_links(gpu))]
+    # A card may have no bridge, and a virtual machine with one GPU has its links turned off.
+    lone = [gpu.index for gpu in node.gpus] == [0]
+    usual = [said for gpu, said in short if not _on_a_board(gpu) or (lone and not gpu.nvlinks)]
+    if faulty := [said for _, said in short if said not in usual] or _weaker_in_matrix(node):
+        message = "NVLinks are down, so every collective that touches these GPUs is slower"
+        yield found("nvlink-inactive", "error", message, faulty, _NVLINK_FIX, named(node))
+    if usual:
+        message = "NVLinks are inactive, as is usual on a card with no bridge or a GPU alone"
+        fix = "If this GPU should have peers: " + _NVLINK_FIX
+        yield found("nvlink-inactive", "info", message, usual, fix, named(node))
+
+
+def _on_a_board(gpu: Gpu) -> bool:
+    spec = find_gpu(gpu.name or "")
+    return bool(spec.nvlink_busbw_bytes_per_s) if spec else "SXM" in (gpu.name or "")
+
+
+def _lacking_links(gpu: Gpu) -> str | None:
+    spec = find_gpu(gpu.name or "")
+    if gpu.nvlinks is None or (spec and not spec.nvlink_bytes_per_s):
+        return None
+    whole = (spec and spec.nvlinks) or gpu.nvlinks + (gpu.nvlinks_inactive or 0)
+    if gpu.nvlinks < whole or (not gpu.nvlinks and _on_a_board(gpu)):
+        return f"GPU{gpu.index} ({gpu.name}) has {gpu.nvlinks} of {whole or 'its'} links active"
+    return None
+
+
+def _weaker_in_matrix(node: Topology) -> list[str]:
+    """Where most pairs have one NV# label the board is meant to join all alike."""
+    labels = Counter(link.label for link in node.links if link.label)
+    usual, count = labels.most_common(1)[0] if labels else ("", 0)
+    if not usual.startswith("NV") or int(usual[2:]) < 4 or 2 * count <= len(node.links):
+        return []
+    mig = {gpu.index for gpu in node.gpus if gpu.mig}
+    odd = [
+        link
+        for link in node.links
+        if link.label and not {link.a, link.b} & mig
+        if not link.nvlink or int(link.label[2:]) < int(usual[2:])
+    ]
+    ends = Counter(end for link in odd for end in (link.a, link.b))
+    cut_off = [index for index, times in ends.items() if times == len(node.gpus) - 1]
+    return [f"GPU{index} reaches no GPU by {usual}, as the others do" for index in cut_off] + [
+        f"GPU{link.a} and GPU{link.b} are joined by {link.label}, and most pairs by {usual}"
+        for link in odd
+        if not {link.a, link.b} & set(cut_off)
+    ]
+
+
+def port_down(node: Topology | Ports) -> Iterator[Finding]:
+    ports = ports_of(node)
+    down = [port for port in ports if port.state and not port.active]
+    infiniband = any(port.active and port.link_layer == INFINIBAND for port in ports)
+    spare = [port for port in down if infiniband and port.link_layer == ETHERNET]
+    fix = (
+        "Polling means no cable or a dead one, Disabled a port turned off, and Init no subnet "
+        "manager. Compare with another node to see whether the port is meant to be in use."
+    )
+    if faulty := [port for port in down if port not in spare]:
+        some = any(port.active for port in ports)
+        message = f"RDMA ports are down: {len(faulty)} of {len(ports)}"
+        severity: Severity = "warning" if some else "error"
+        yield found("port-down", severity, message, list(map(_port, faulty)), fix, named(node))
+    if spare:
+        message = "Ethernet ports are down beside working InfiniBand ones, and are probably spare"
+        yield found("port-down", "info", message, list(map(_port, spare)), fix, named(node))
+    if isinstance(node, Ports) and node.error:
+        message = "a device did not answer, and the listing broke off"
+        fix = "Look for the driver's errors in `dmesg`: the card may have dropped off the bus."
+        yield found("port-down", "error", message, [node.error], fix, named(node))
+
+
+def degraded_ports(node: Topology | Ports) -> Iterator[Finding]:
+    active = [p for p in ports_of(node) if p.active and p.link_layer == INFINIBAND and p.rate_gbps]
+    best = max((port.rate_gbps or 0 for port in active), default=0)
+    slower = [port for port in active if (port.rate_gbps or 0) < best]
+    narrow = [port for port in active if (port.lanes or 4) < 4]
+    fix = "Unless it is for storage or on a split cable, reseat or replace the cable."
+    # Storage ports come in pairs or are of another model, which has other firmware.
+    same_model = {port.firmware for port in active if port not in slower}
+    if len(slower) == 1 and len(active) > 3 and slower[0].firmware in same_model:
+        message = f"one port runs slower than the others, which run at {format_rate(best * 1e9)}"
+        yield found("degraded-link", "warning", message, [_port(slower[0])], fix, named(node))
+    elif slower or narrow:
+        message = "ports run slower than others or on fewer than four lanes, often by design"
+        evidence = list(dict.fromkeys(map(_port, slower + narrow)))
+        yield found("degraded-link", "info", message, evidence, fix, named(node))
+
+
+def narrow_pcie(node: Topology) -> Iterator[Finding]:
+    """The generation is not judged: an idle GPU lowers it."""
+    if narrow := [
+        f"GPU{gpu.index} has x{gpu.pcie_width} of x{gpu.pcie_width_max}"
+        for gpu in node.gpus
+        if gpu.pcie_width and gpu.pcie_width < (gpu.pcie_width_max or 0)
+    ]:
+        severity: Severity = "warning" if len(narrow) < len(node.gpus) else "info"
+        fix = "Reseat the card and its riser, unless the slot has fewer lanes by design."
+        message = "GPUs have fewer PCIe lanes than they can use"
+        yield found("degraded-link", severity, message, narrow, fix, named(node))
+
+
+def error_counters(node: Topology) -> Iterator[Finding]:
+    counts = {key: count for key, count in counters_of(node).items() if count}
+    if lasting := [
+        f"{part} {name}: {n}" for (part, name), n in counts.items() if name in LASTING_FAULTS
+    ]:
+        fix = "Have the GPU reset. If the errors come back, it needs replacing."
+        yield found("error-counters", "error", "GPU memory is faulty", lasting, fix, named(node))
+    if past := [
+        f"{p} {name}: {n}" for (p, name), n in counts.items() if name not in LASTING_FAULTS
+    ]:
+        fix = "Only growth under load matters, which `scaling study experiment=acceptance` watches."
+        message = "errors were counted at some time since the counters were cleared"
+        yield found("error-counters", "info", message, past, fix, named(node))
+
+
+def counters_of(node: Topology) -> dict[tuple[str, str], int]:
+    parts = [(f"GPU{gpu.index}", gpu.counters) for gpu in node.gpus]
+    parts += [(f"{port.device}:{port.number}", port.counters) for port in ports_of(node)]
+    return {(part, name): count for part, counters in parts for name, count in counters.items()}
+
+
+def pcie_path(node: Topology) -> Iterator[Finding]:
+    far = [link for link in node.links if link.label in ("SYS", "SOC")]
+    reached = {end for link in node.links if link.nvlink for end in (link.a, link.b)}
+    meshed = sum(link.nvlink for link in node.links) >= len(reached) == len(node.gpus)
+    if far and not meshed:
+        yield found(
+            "pcie-path",
+            "info",
+            "some GPUs reach each other only across the CPU sockets, which slows their rings",
+            [f"{len(far)} of {len(node.links)} pairs, such as GPU{far[0].a} and GPU{far[0].b}"],
+            "Keep a job that needs only some of the GPUs on one socket, with CUDA_VISIBLE_DEVICES.",
+            named(node),
+        )
+
+
+def hidden_topology(node: Topology) -> Iterator[Finding]:
+    distances = {each for nic in node.nics if nic.rdma is not False for each in nic.gpu_distances}
+    virtual = bool(node.system and node.system.virtual)
+    told = node.system and "NCCL_TOPO_FILE" in node.system.nccl_settings
+    flat = distances == {"PHB"} or (virtual and distances and not distances & {"PIX", "PXB"})
+    if flat and len(node.gpus) >= 4 and not told:
+        yield found(
+            "hidden-topology",
+            "info",
+            "the PCIe tree looks flat, as in a virtual machine, so NCCL cannot pair GPUs with NICs",
+            [f"every GPU is {' or '.join(sorted(filter(None, distances)))} from every NIC"],
+            "For runs across nodes, set NCCL_TOPO_FILE to the provider's file, if it has one.",
+            named(node),
+        )
+
+
+def iommu(node: Topology) -> Iterator[Finding]:
+    system = node.system
+    if system and system.iommu == "translating" and system.virtual is False:
+        # NVLink does not pass through it, but PCIe peer-to-peer and GPUDirect RDMA do.
+        exposed = node.active_rdma_ports() or any(not link.nvlink for link in node.links)
+        yield found(
+            "iommu",
+            "warning" if exposed else "info",
+            "the IOMMU translates the GPUs' traffic, which can halve or hang PCIe peer-to-peer",
+            ["the GPUs' IOMMU groups are of type DMA, on a machine that is not virtual"],
+            "Ask for iommu=pt on the kernel's command line, and for ACS to be off on the switches.",
+            named(node),
+        )
+
+
+def container_limits(node: Topology) -> Iterator[Finding]:
+    if node.system is None:
+        return
+    shm, memlock = node.system.shm_bytes, node.system.memlock_bytes
+    if shm is not None and shm < _LEAST_BYTES and len(node.gpus) > 1:
+        fix = "Use docker's --shm-size=8g, or in Kubernetes an emptyDir in memory at /dev/shm."
+        message, evidence = "shared memory is too small for NCCL", f"/dev/shm: {format_size(shm)}"
+        yield found("container-limits", "warning", message, [evidence], fix, named(node))
+    if memlock is not None and UNLIMITED < memlock < _LEAST_BYTES and node.active_rdma_ports():
+        fix = (
+            "Use `ulimit -l unlimited`, docker's --ulimit memlock=-1, or srun --propagate=NONE. "
+            "A process with CAP_IPC_LOCK is exempt."
+        )
+        message, evidence = "RDMA may lock too little memory", f"memlock: {format_size(memlock)}"
+        yield found("container-limits", "warning", message, [evidence], fix, named(node))
+
+
+def _port(port: Port) -> str:
+    facts = [port.link_layer, port.state, port.physical_state]
+    if port.active and port.rate_gbps:  # a port that is down reports a rate that means nothing
+        facts += [format_rate(port.rate_gbps * 1e9), f"{port.lanes} lanes" if port.lanes else None]
+    return f"{port.device}:{port.number}: {', '.join(filter(None, facts))}"

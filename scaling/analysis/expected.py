@@ -1,0 +1,185 @@
+"""The bus bandwidth that healthy hardware gives for large messages."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import median
+
+from scaling.hardware import catalogue
+from scaling.hardware.catalogue import GpuSpec
+from scaling.records.bandwidth import BUS_FACTORS
+from scaling.records.machine import ETHERNET, INFINIBAND, Port
+from scaling.records.runs import Emulation, Point
+from scaling.records.units import format_bandwidth
+
+# The shares of a published figure that still count as healthy. They are rules of thumb.
+_NVLINK, _PORTS, _ONE_PORT, _PCIE, _HOST_STAGED, _EMULATED = 0.8, 0.7, 0.85, 1 / 3, 1 / 8, 0.6
+_PORT_EFFICIENCY = 0.96  # NCCL counts 12 GB/s for 100 Gbit/s
+_TCP_BYTES_PER_S = (1e9, 10e9)
+_WHOLE_NODE = 4  # GPUs; a smaller virtual machine gets its share of the network
+_SMALLEST_BYTES = 32 * 2**20
+_EMULATED_CALL_S = 0.05
+# Twice NCCL's own figures for a ring (graph/tuning.cc), since real latencies spread widely.
+_START_S, _LOCAL_HOP_S, _NETWORK_HOP_S = 17e-6, 7e-6, 28e-6
+# Their data does not go round rings, which add up all the ports of a node.
+_PAIRWISE = ("all_to_all", "all_to_allv", "sendrecv", "gather", "scatter", "hypercube", None)
+_LINK_LAYERS = {"infiniband": INFINIBAND, "roce": ETHERNET}
+
+
+@dataclass(frozen=True)
+class Setup:
+    op: str | None
+    ranks: int
+    nodes: int
+    gpu: GpuSpec
+    fabric: str | None = None
+    ports: Sequence[Port] = ()  # of one node
+
+    @property
+    def per_node(self) -> int:
+        return -(-self.ranks // self.nodes)
+
+
+@dataclass(frozen=True)
+class Range:
+    fabric: str
+    low: float
+    high: float
+    source: str
+
+    def __str__(self) -> str:
+        span = f"{format_bandwidth(self.low)} to {format_bandwidth(self.high)}"
+        return f"{self.fabric}: {span} ({self.source})"
+
+
+@dataclass(frozen=True)
+class Expected:
+    ranges: list[Range]  # several where the fabric is not known
+    floor: float  # under this, something is wrong whichever it is
+    why: str
+    link_rate: float | None = None
+
+
+def plateau(points: Sequence[Point], emulated: bool = False) -> Point | None:
+    """The middle one of the three largest sizes, if they are large enough to fill a link."""
+    large = [
+        each
+        for each in points
+        if each.busbw_bytes_per_s
+        and (
+            each.size_bytes >= _SMALLEST_BYTES
+            or (emulated and (each.time_s or 0) > _EMULATED_CALL_S)
+        )
+    ]
+    last = sorted(large, key=lambda each: each.size_bytes)[-3:]
+    ranked = sorted(last, key=lambda each: each.busbw_bytes_per_s or 0)
+    return ranked[len(ranked) // 2] if ranked else None
+
+
+def expected(setup: Setup, size_bytes: int) -> Expected:
+    found = _inside(setup) if setup.nodes == 1 else _between(setup)
+    moved = size_bytes * BUS_FACTORS.get(setup.op or "", lambda _: 1)(setup.ranks)
+    hops = (setup.ranks - setup.nodes) * _LOCAL_HOP_S + (setup.nodes - 1) * _NETWORK_HOP_S
+
+    def at_size(bandwidth: float) -> float:
+        return bandwidth and moved / (moved / bandwidth + _START_S + 2 * hops)
+
+    ranges = [replace(each, low=at_size(each.low)) for each in found.ranges]
+    return replace(found, ranges=ranges, floor=at_size(found.floor))
+
+
+def emulated(emulation: Emulation, nodes: int) -> Expected:
+    rates = [
+        median(emulation.rank_rates_bits_per_s),
+        *[emulation.node_rate_bits_per_s] * (nodes > 1),
+    ]
+    rate = min(rates) / 8
+    only = Range(f"emulated {emulation.fabric}", rate * _EMULATED, rate, "the rate that was set")
+    return Expected([only], only.low, "the emulated links' rate")
+
+
+def _inside(setup: Setup) -> Expected:
+    gpu = setup.gpu
+    if gpu.nvlink_busbw_bytes_per_s:
+        only = _nvlink(setup, gpu.nvlink_busbw_bytes_per_s)
+        return Expected([only], only.low, f"the {gpu.name}'s NVLink", gpu.nvlink_bytes_per_s)
+    ranges = _pcie(gpu)
+    if gpu.nvlink_bytes_per_s and setup.ranks == 2:
+        rate = gpu.nvlink_bytes_per_s
+        ranges["nvlink"] = Range(
+            "an NVLink bridge", rate / 2, rate, "half of its rate, to all of it"
+        )
+    likely = [ranges[setup.fabric]] if setup.fabric in ranges else list(ranges.values())
+    floor = min((each.low for each in likely), default=0) / (2 if setup.op in _PAIRWISE else 1)
+    return Expected(likely, floor, f"the {gpu.name} inside a node")
+
+
+def _nvlink(setup: Setup, ring: float) -> Range:
+    gpu, ranks = setup.gpu, setup.per_node
+    # A board with no switch divides a GPU's links among its peers, so a few use only some.
+    share = min(1, max(1, ranks - 1) / (gpu.mesh - 1)) if gpu.mesh else 1
+    low = ring * share * _NVLINK / (2 if setup.op in _PAIRWISE else 1)
+    source = f"a ring reaches {format_bandwidth(ring)}: {gpu.sources['nvlink_busbw']}"
+    high = gpu.nvlink_bytes_per_s or ring
+    if gpu.nvls_busbw_bytes_per_s and setup.op == "all_reduce" and ranks > 4:
+        high = max(high, gpu.nvls_busbw_bytes_per_s)
+        source += f"; reduction in the switch {format_bandwidth(gpu.nvls_busbw_bytes_per_s)}"
+    return Range("NVLink", low, high, source)
+
+
+def _pcie(gpu: GpuSpec) -> dict[str, Range]:
+    if gpu.pcie is None:
+        return {}
+    link = catalogue.link(gpu.pcie)
+    best, rate = link.busbw_bytes_per_s, link.rate_bytes_per_s
+    source = f"NCCL counts on {format_bandwidth(best)}, and shared lanes give far less"
+    return {
+        "pcie": Range(f"{link.name}, peer to peer", best * _PCIE, rate, source),
+        "host-staged": Range(f"{link.name}, through the host", best * _HOST_STAGED, best, source),
+    }
+
+
+def _between(setup: Setup) -> Expected:
+    gpu, layer = setup.gpu, _LINK_LAYERS.get(setup.fabric or "")
+    if setup.fabric == "multi-node-nvlink" and gpu.nvlink_busbw_bytes_per_s:
+        only = _nvlink(replace(setup, nodes=1), gpu.nvlink_busbw_bytes_per_s)
+        return Expected([only], only.low, "NVLink between nodes", gpu.nvlink_bytes_per_s)
+    # EFA's ports name no link layer.
+    used = [p for p in setup.ports if p.link_layer == layer or setup.fabric == "libfabric"]
+    if (layer or setup.fabric == "libfabric") and (
+        rates := [port.rate_gbps for port in used if port.active and port.rate_gbps]
+    ):
+        count = min(rates.count(max(rates)), setup.per_node)  # slower ports are for storage
+        only = _network(setup, count, max(rates))
+        return Expected([only], only.low, "these ports", count * max(rates) * 1e9 / 8)
+
+    least = gpu.least_network_gbps
+    tcp = Range("TCP sockets", *_TCP_BYTES_PER_S, "a rule of thumb: the CPU limits them")
+    ranges = [tcp]
+    if setup.fabric not in ("ethernet", "ipoib", "tcp"):
+        speeds = [100, 200, 400] + [800] * (gpu.pcie not in ("pcie3", "pcie4"))
+        counts = sorted({1, setup.per_node})
+        ranges += [_network(setup, count, gbps) for count in counts for gbps in speeds]
+    if gpu.multi_node_nvlink and gpu.nvlink_busbw_bytes_per_s and setup.fabric is None:
+        ranges.append(_nvlink(replace(setup, nodes=1), gpu.nvlink_busbw_bytes_per_s))
+    if least is None:
+        return Expected(ranges, 0, f"the {gpu.name} is sold with any network")
+    floor = least * 1e9 / 8 * _PORT_EFFICIENCY * _ONE_PORT * min(1, setup.per_node / _WHOLE_NODE)
+    why = f"the slowest network sold with the {gpu.name} ({least:g} Gbit/s a node)"
+    return Expected(ranges, floor / (2 * setup.per_node if setup.op in _PAIRWISE else 1), why)
+
+
+def _network(setup: Setup, count: int, gbps: float) -> Range:
+    gpu = setup.gpu
+    high = count * gbps * 1e9 / 8
+    low = high * _PORT_EFFICIENCY * _PORTS
+    if gpu.nvlink_busbw_bytes_per_s:  # the ring passes through each node too
+        low = min(low, _nvlink(setup, gpu.nvlink_busbw_bytes_per_s).low) if count > 1 else low
+    elif staged := _pcie(gpu).get("host-staged"):
+        low, high = min(low, staged.low), min(high, _pcie(gpu)["pcie"].high)
+    if setup.op in _PAIRWISE:
+        # Each GPU has its share of the ports, and all-to-all keeps a part of its data in the node.
+        low, high = (
+            low / (3 * setup.per_node),
+            high / setup.per_node * setup.nodes / (setup.nodes - 1),
+        )
+    return Range(f"{count} x {gbps:g} Gbit/s RDMA a node", low, high, "NCCL reaches 96% of a port")

@@ -1,0 +1,124 @@
+import shutil
+
+import pytest
+from click.testing import CliRunner
+
+from scaling.analysis.acceptance import Stages, judge
+from scaling.cli import main
+from scaling.cli.acceptance import conclude
+from scaling.records.acceptance import Paid
+from scaling.records.links import Links
+from scaling.records.machine import Gpu, Nic, Port, Topology
+from scaling.records.runs import Rank
+from scaling.records.training import GpuUse
+from scaling.study import acceptance
+from scaling.study.runner import folder_of
+from tests import made_up
+from tests.outputs import H100
+from tests.ranks import QUICK, needs_namespaces
+
+PAID = Paid(nodes=3, gpus=1, nics=1, soak_s=2)
+ASKED = ["experiment=acceptance", "acceptance.nodes=3", "acceptance.gpus=1"]
+
+
+def cluster(state="Active", link_downed=0):
+    """Only the second node has the fault."""
+    ranks, nodes = [], []
+    for index in range(3):
+        port = Port(device="mlx5_0", number=1, rate_gbps=400, link_layer="InfiniBand")
+        port.state = state if index == 1 else "Active"
+        port.counters = {"link_downed": link_downed * (index == 1)}
+        gpus, nics = [Gpu(index=0, name=H100)], [Nic(name="mlx5_0", rdma=True, ports=[port])]
+        nodes.append(Topology(origin="measured", host=f"box{index}", gpus=gpus, nics=nics))
+        ranks.append(Rank(rank=index, host=f"box{index}", device="cuda:0", device_name=H100))
+    return {"ranks": ranks, "topology": nodes, "nodes": 3, "fabric": "infiniband"}
+
+
+def sweep(time_s=0.03, **faults):
+    return made_up.collective(3, {2**30: time_s}).model_copy(update=cluster(**faults))
+
+
+def soak(throttled, steps=2):
+    uses = [GpuUse(rank=rank, samples=9, throttled=throttled) for rank in range(3)]
+    run = made_up.train(3, 9, step_time_s=1, samples_s=[[1] * steps], gpu_use=uses)
+    return [run.model_copy(update=cluster())]
+
+
+def links(**faults):
+    return Links(origin="measured", world_size=3, workload="links", **cluster(**faults))
+
+
+@pytest.mark.parametrize(
+    ("changes", "verdict", "said"),
+    [
+        ({}, "pass", "none grew"),
+        ({"pairs": links(state="Down")}, "fail", "box1 has 0 of 1 RDMA ports"),
+        ({"whole": sweep(0.1)}, "fail", "expected from these ports"),
+        ({"after": sweep(link_downed=1)}, "fail", "box1, mlx5_0:1: link_downed grew by 1"),
+        ({"soak": soak({"hardware_thermal": 0.5})}, "fail", "hardware_thermal"),
+        ({"soak": soak({"power_cap": 1})}, "pass", "no thermal"),
+        ({"soak": soak(None)}, "incomplete", "NVML told the clocks of 0"),
+        ({"soak": soak({}, steps=1)}, "incomplete", "1 s of the 2 s"),
+        ({"after": None}, "incomplete", "not read after the soak"),
+    ],
+)
+def test_verdicts(changes, verdict, said):
+    healthy = {"pairs": links(), "whole": sweep(), "soak": soak({}), "after": sweep()}
+    record = judge(PAID, Stages(**healthy | changes), emulated=False)
+    assert record.verdict == verdict
+    assert any(said in line for check in record.checks for line in check.details)
+
+
+@pytest.mark.parametrize(
+    ("errors", "status", "said"),
+    [
+        (["no word from rank 0 within", "no word from rank 2 within"], 1, "node 2 of the job"),
+        (["no word from rank 1, 2 within timeout=9 s"], 1, "node 0 of the job"),
+        (["node 1 of 3 did not start within 600 s"], 1, "node 1 of the job"),
+        (["<b>the image cannot be pulled"], 3, "no node can be named"),
+    ],
+)
+def test_who_is_blamed_for_a_run_that_failed(tmp_path, errors, status, said):
+    failed = Links(origin="measured", world_size=3, workload="", status="failed", error=errors[0])
+    record = judge(PAID, Stages(pairs=failed, errors=errors), emulated=False)
+    assert conclude(record, [failed], tmp_path, ASKED) == status
+    page = (tmp_path / "acceptance.html").read_text()
+    assert said in page
+    assert "<b>the image" not in page
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        (ASKED[:1], "needs what was paid for"),
+        ([*ASKED, "acceptance.nics=1"], "launcher=local has one node"),
+        ([*ASKED, "study.ranks=[2]"], "tests one cluster"),
+    ],
+)
+def test_bad_usage(overrides, cause):
+    done = CliRunner().invoke(main, ["study", *overrides])
+    assert done.exit_code == 2
+    assert cause in done.stderr
+
+
+@needs_namespaces
+def test_emulated_nodes_pass_until_one_is_slow_or_dead(tmp_path):
+    small = ["model=gpt-micro", "train.steps=2", "train.warmup_steps=1", "sizes.max=256K", *QUICK]
+    overrides = [*ASKED, *small, "acceptance.soak=0.05", "emulate.rate=20mbit", f"out={tmp_path}"]
+    paid, _ = acceptance.paid_for(overrides)
+
+    def accept(share=None):
+        """With a `share`, the pairs are tested again, and the middle node has that of its rate."""
+        plan = acceptance.plan_for(paid, overrides)
+        if share is not None:
+            pairs = plan.runs[0]
+            shutil.rmtree(folder_of(plan, pairs))
+            pairs.assignment.emulation.rank_rates_bits_per_s[1] *= share
+            pairs.overrides.extend(["timeout=4"] * (not share))
+        record, _ = acceptance.accept(paid, plan)
+        faults = [check.details[0] for check in record.checks if check.outcome == "fail"]
+        return record.verdict, [fault.partition(":")[0] for fault in faults]
+
+    assert accept() == ("pass", [])
+    assert accept(0.3) == ("fail", ["node node1 (rank 1) is slow on its links"])
+    assert accept(0) == ("fail", ["node1 (rank 1) did not answer"])
