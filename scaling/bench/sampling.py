@@ -10,7 +10,7 @@ from scaling.records.intervals import relative_half_width
 from scaling.runtime.control import Control
 from scaling.runtime.timers import Timing
 
-_MOST_SAMPLES = 200  # bounds the size of a result
+_MOST_SAMPLES = 500  # bounds the size of a result
 
 
 def calls_per_sample(call_s: float, settings: Sampling) -> int:

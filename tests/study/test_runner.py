@@ -13,7 +13,7 @@ SHORT = ["device=cpu", "study.repeats=1", "train.steps=3", "train.warmup_steps=1
 
 
 def test_a_weak_study_ends_with_its_table_and_report(tmp_path):
-    out = tmp_path / "a study's $folder"
+    out = tmp_path / "a study's $$folder $local_rank"
     done = scaling("study", "experiment=weak", *SHORT, "study.ranks=[1,2]", f"out={out}")
     assert done.returncode == 0, done.stderr
     assert "baseline of 1 rank" in done.stdout

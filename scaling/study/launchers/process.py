@@ -39,7 +39,10 @@ class Command:
 class Process(Command):
     def __init__(self, arguments: list[str], run: PlannedRun, folder: Path) -> None:
         """Runs Python with `arguments`, followed by the run's overrides."""
-        command = [sys.executable, *arguments, *run.overrides, written("out", str(folder))]
+        overrides = [*run.overrides, written("out", str(folder))]
+        if "torch.distributed.run" in arguments:  # it reads them as templates
+            overrides = [each.replace("$", "$$") for each in overrides]
+        command = [sys.executable, *arguments, *overrides]
         super().__init__(command, os.environ | run.assignment.variables(), folder)
 
 
