@@ -33,11 +33,15 @@ def parts(phases: Phases, step_time_s: float) -> dict[str, float]:
     lag_of_input = np.clip(inputs[last] - inputs[typical], 0, lag)  # another rank's slow loader
 
     found = {
-        "compute": own.get("compute_alone", own["compute"]),
+        "compute": own["forward"] + own["backward"],
         "exposed_communication": own["blocked"] + own.get("broadcast", 0) - lag.mean(),
     }
-    if "compute_alone" in own:
-        found["slowed_by_overlap"] = own["compute"] - own["compute_alone"]
+    if "backward_alone" in own:
+        # Nothing is sent during a forward pass, so it shows how the machine's speed has moved
+        # between the probes and the timed steps.
+        undisturbed = own["backward_alone"] * own["forward"] / own["forward_alone"]
+        found["compute"] = own["forward"] + undisturbed
+        found["slowed_by_overlap"] = own["backward"] - undisturbed
     found |= {
         "waiting_for_slowest": (lag - lag_of_input).mean(),
         "input": own["input"] + lag_of_input.mean(),
@@ -68,4 +72,4 @@ def stragglers(phases: Phases, ranks: Sequence[Rank]) -> list[Straggler]:
 
 
 def _arrivals(phases: Phases) -> np.ndarray:
-    return np.sum([phases["input"], phases["compute"], phases["optimizer"]], axis=0)
+    return np.sum([phases[name] for name in ("input", "forward", "backward", "optimizer")], axis=0)

@@ -25,8 +25,8 @@ class Explainer:
     def __init__(self, recipe: Recipe, trainer: Trainer, batch: Batch) -> None:
         self._recipe, self._trainer, self._batch = recipe, trainer, batch
         self._world, self._train = recipe.world, recipe.settings.train
-        self._sharded = recipe.settings.strategy in SHARDED and recipe.world.size > 1
-        self._alone_s: list[float] = []
+        self._sharded = recipe.sharded
+        self._alone: list[dict[str, float]] = []
         self._gradients: list[Gradient] = []
         self._last_ready: nn.Parameter | None = None
 
@@ -46,7 +46,7 @@ class Explainer:
             trainer = self._recipe.trainer(self._recipe.built()[0], alone=True)
         if self._world.size > 1:
             steps = (self._train.steps + 1) // 2
-            self._alone_s += probes.compute_alone(trainer, self._batch, steps, device)
+            self._alone += probes.steps_alone(trainer, self._batch, steps, device)
         if not self._gradients:
             ready = probes.gradients(trainer, self._batch, device)
             self._gradients = list(ready.values())
@@ -69,7 +69,7 @@ class Explainer:
     def finish(self, steps: list[dict[str, float]], record: Train) -> None:
         world, sender = self._world, self._trainer.parallel.sender
         self.probe()
-        fitted = world.size == 1 or len(self._alone_s) >= len(steps)
+        fitted = world.size == 1 or len(self._alone) >= len(steps)
         if not world.control.agree(fitted, all):
             record.warnings.append(
                 "no breakdown: compute is timed on an unsharded copy of the model, which did not "
@@ -108,20 +108,20 @@ class Explainer:
         def booked(*names: str) -> list[float]:
             return [sum(step[name] for name in names) for step in steps]
 
-        phases = {"input": booked("input"), "optimizer": booked("optimizer")}
-        passes = booked("forward", "backward")
+        phases = {name: booked(name) for name in ("input", "forward", "backward", "optimizer")}
         if self._world.size == 1:
-            return phases | {"compute": passes, "blocked": booked(), "compute_alone": passes}
-        if self._sharded:  # it waits inside every layer, where no mark can tell wait from work
-            alone = self._alone_s[: len(steps)]
-            blocked = [whole - work for whole, work in zip(passes, alone, strict=True)]
-            return phases | {"compute": alone, "blocked": blocked}
-        return (
-            phases
-            | {
-                "compute": booked("forward", "gradients"),
-                "blocked": booked("backward"),  # what is left of it after the last gradient
-                "broadcast": booked("broadcast"),
-                "compute_alone": self._alone_s[: len(steps)],
-            }
+            return phases | {"blocked": [0.0] * len(steps)}
+        forward, backward = (
+            [step[name] for step in self._alone[: len(steps)]] for name in ("forward", "backward")
         )
+        if self._sharded:  # it waits inside every layer, where no mark can tell wait from work
+            spans = zip(booked("forward", "backward"), forward, backward, strict=True)
+            blocked = [whole - there - back for whole, there, back in spans]
+            return phases | {"forward": forward, "backward": backward, "blocked": blocked}
+        return phases | {
+            "backward": booked("gradients"),
+            "blocked": booked("backward"),  # what is left of it after the last gradient
+            "broadcast": booked("broadcast"),
+            "forward_alone": forward,
+            "backward_alone": backward,
+        }

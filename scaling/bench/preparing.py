@@ -14,6 +14,7 @@ from scaling.analysis.flops import flops_per_sample
 from scaling.bench import precision as precisions
 from scaling.bench import strategies
 from scaling.bench.trainer import Trainer
+from scaling.config.combinations import SHARDED
 from scaling.config.settings import Settings
 from scaling.errors import UsageError
 from scaling.models import families
@@ -31,6 +32,10 @@ class Recipe:
     precision: str
     batch_size: int
 
+    @property
+    def sharded(self) -> bool:
+        return self.settings.strategy in SHARDED and self.world.size > 1
+
     def built(self) -> tuple[nn.Module, nn.Module]:
         """The model and the source of its samples."""
         # A user's function makes its batch too, which should differ from rank to rank.
@@ -40,12 +45,13 @@ class Recipe:
 
     def trainer(self, model: nn.Module, alone: bool = False) -> Trainer:
         world, settings = self.world, self.settings
-        self._transform(model.to(world.device))
+        # FSDP moves each block to the device as it shards it, so the whole need not fit there.
+        self._transform(model if self.sharded and not alone else model.to(world.device))
         if alone:
             parallel = strategies.plain(model, settings.train)
         else:
             if settings.model.family == "own":
-                _copy_from_first_rank(model)
+                _copy_from_first_rank(model, world.device)
             parallel = strategies.apply(model, world, settings, self.precision)
         if settings.train.compile:
             model.compile()  # inside DDP, so that the graph is cut at buckets and they overlap
@@ -93,6 +99,8 @@ def describe(model: nn.Module, batch: Batch, settings: Settings, record: Train) 
         record.warnings.append(f"the model's FLOPs could not be counted, so no MFU: {cause}")
 
 
-def _copy_from_first_rank(model: nn.Module) -> None:
+def _copy_from_first_rank(model: nn.Module, device: torch.device) -> None:
     for tensor in chain(model.parameters(), model.buffers()):
-        dist.broadcast(tensor.detach(), 0)
+        sent = tensor.detach().to(device).contiguous()
+        dist.broadcast(sent, 0)
+        tensor.detach().copy_(sent)

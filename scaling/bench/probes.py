@@ -22,15 +22,17 @@ from scaling.runtime.world import World
 _REPEATS = 5
 
 
-def compute_alone(trainer: Trainer, batch: Batch, steps: int, device: torch.device) -> list[float]:
-    """The time of each step's passes, with nothing sent."""
+def steps_alone(
+    trainer: Trainer, batch: Batch, steps: int, device: torch.device
+) -> list[dict[str, float]]:
+    """The forward and backward time of steps that send nothing."""
     timeline = Timeline(device)
     for _ in range(steps + 1):  # the first warms up
         for _ in range(trainer.passes):
             trainer.one_pass(batch, sync=False, span=timeline.span)
         trainer.model.zero_grad()
         timeline.mark(STEP)
-    return [step["forward"] + step["backward"] for step in timeline.steps()[1:]]
+    return timeline.steps()[1:]
 
 
 def gradients(trainer: Trainer, batch: Batch, device: torch.device) -> dict[nn.Parameter, Gradient]:

@@ -16,7 +16,7 @@ from scaling.bench.trainer import Trainer
 from scaling.config.combinations import check_training
 from scaling.config.limits import batch_per_rank
 from scaling.config.settings import Settings
-from scaling.errors import UsageError
+from scaling.errors import RunError, UsageError
 from scaling.hardware.sampler import GpuSampler
 from scaling.models.data import Batch, sample_keys
 from scaling.records.runs import Train
@@ -36,7 +36,15 @@ def measure(world: World, settings: Settings, record: Train) -> Iterator[None]:
     record.warnings += _cautions(world, settings)
     with memory.shortage_recorded(world, record):
         memory.check_fit(world, settings)
-        yield from _train(world, settings, record, batch)
+        try:
+            yield from _train(world, settings, record, batch)
+        except RuntimeError as error:
+            if "find_unused_parameters" not in str(error):  # torch's advice is not on offer here
+                raise
+            raise RunError(
+                f"{settings.model.name} has parameters that take no part in the loss, and DDP "
+                "waits for their gradients: freeze them with requires_grad_(False)"
+            ) from None
 
 
 def _train(world: World, settings: Settings, record: Train, batch: int) -> Iterator[None]:

@@ -11,15 +11,17 @@ from tests.made_up import train
 RANKS = [Rank(rank=rank, host=f"node{rank}", device="cpu") for rank in range(3)]
 
 
-def phases(compute, inputs=((0,) * 4,) * 3, alone=10):
+def phases(compute, inputs=((0,) * 4,) * 3, alone=10, drift=1):
     """Four steps on three ranks. The link takes 5 after the last has arrived."""
     pairs = zip(compute, inputs, strict=True)
     arrivals = [[a + b for a, b in zip(*rank, strict=True)] for rank in pairs]
     last = [max(step) for step in zip(*arrivals, strict=True)]
     return {
         "input": inputs,
-        "compute": compute,
-        "compute_alone": [[alone] * 4] * 3,
+        "forward": [[4] * 4] * 3,
+        "backward": [[seconds - 4 for seconds in rank] for rank in compute],
+        "forward_alone": [[4 * drift] * 4] * 3,
+        "backward_alone": [[(alone - 4) * drift] * 4] * 3,
         "blocked": [[5 + end - at for end, at in zip(last, own, strict=True)] for own in arrivals],
         "optimizer": [[1] * 4] * 3,
     }
@@ -59,6 +61,11 @@ def test_a_loader_that_stalls_now_and_then_on_one_rank_is_input():
 def test_a_probe_that_disagrees_with_the_steps_shows_in_the_remainder():
     parts = breakdown.parts(phases([[10] * 4] * 3, alone=13), 16)
     assert (parts["slowed_by_overlap"], parts["remainder"]) == (0, -3)
+
+
+def test_a_machine_that_was_faster_during_the_probes_is_not_taken_for_overlap():
+    parts = breakdown.parts(phases([[10] * 4] * 3, drift=0.5), 16)
+    assert (parts["compute"], parts["slowed_by_overlap"]) == (10, 0)
 
 
 def test_buckets_on_their_way_together_count_once():

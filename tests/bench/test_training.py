@@ -113,3 +113,14 @@ def test_fp8_is_close_to_bf16_and_not_the_same(tmp_path):
     eighth = launch(tmp_path / "b", 1, "train", *small, "precision=fp8", plant=fp8_in_software).ok
     assert eighth["losses"] == pytest.approx(half["losses"], rel=0.02)
     assert eighth["losses"] != half["losses"]
+
+
+def test_parameters_that_the_loss_leaves_out_get_advice_that_can_be_followed(tmp_path):
+    (tmp_path / "idle.py").write_text(
+        "import torch\n"
+        "def build(size):\n"
+        "    layers = torch.nn.ModuleList(torch.nn.Linear(2, 2) for _ in range(2))\n"
+        "    return layers, torch.ones(size, 2), lambda layers, batch: layers[0](batch).sum()\n"
+    )
+    result = launch(tmp_path, 2, "train", *SHORT, f"model={tmp_path}/idle.py:build").result
+    assert "freeze them" in result["error"]
