@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from scaling.analysis.grouping import grouped
 from scaling.analysis.samples import over_ranks
+from scaling.analysis.sweep import summarise
 from scaling.config.overrides import flattened
 from scaling.records.intervals import Mean, ratio_bounds
 from scaling.records.links import Links
@@ -16,9 +17,11 @@ from scaling.records.units import format_size
 
 Verdict = Literal["faster", "slower", "same", "inconclusive"]
 
-# One launch cannot show how launches vary. They are taken to vary as much as its samples do, and
-# by at least this share.
+# One launch cannot show how launches vary, so that is guessed: as much as its samples do, and at
+# least a share of its time. The cost of a call, which is the host's doing, varies far more.
 _LEAST_SPREAD = 0.02
+_LEAST_SPREAD_ON_CPU = 0.15
+_SPREAD_OF_LATENCY = 0.5
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class _Timing:
         tuple[str, Any], ...
     ]  # may differ, the last ones first, if nothing matches better
     seconds: float
-    samples_s: Sequence[float] = ()
+    guessed_spread: float
 
 
 @dataclass(frozen=True)
@@ -84,9 +87,14 @@ def _verdict(ratio: float, bounds: tuple[float, float], limit: float) -> Verdict
 def _mean(launches: list[_Timing]) -> Mean:
     if len(launches) > 1:
         return Mean.of([each.seconds for each in launches])
-    samples = launches[0].samples_s
-    spread = stdev(samples) / fmean(samples) if len(samples) > 1 else 0
-    return Mean(launches[0].seconds, max(spread, _LEAST_SPREAD) ** 2, math.inf)
+    return Mean(launches[0].seconds, launches[0].guessed_spread ** 2, math.inf)
+
+
+def _guessed_spread(run: Run, samples: Sequence[float], latency_share: float = 0) -> float:
+    on_cpu = run.backend == "gloo" and not run.emulation  # emulated links keep their own pace
+    own = stdev(samples) / fmean(samples) if len(samples) > 1 else 0
+    least = _LEAST_SPREAD_ON_CPU if on_cpu else _LEAST_SPREAD
+    return math.hypot(max(own, least), _SPREAD_OF_LATENCY * min(1, latency_share))
 
 
 def _points(runs: Iterable[Run]) -> list[list[_Timing]]:
@@ -105,9 +113,10 @@ def _timings(run: Run) -> Iterator[_Timing]:
     )
     if isinstance(run, Train) and run.samples_per_s:
         # For each sample, so that another batch size can be compared too.
-        steps = over_ranks(run.samples_s or [])
-        yield _Timing(f"train, {ranks}, a sample", shared, 1 / run.samples_per_s, steps)
+        spread = _guessed_spread(run, over_ranks(run.samples_s or []))
+        yield _Timing(f"train, {ranks}, a sample", shared, 1 / run.samples_per_s, spread)
     elif isinstance(run, Collective):
+        latency_s = summarise(run.points).latency_s or 0
         for point in run.points:
             if point.time_s and point.size_bytes and not point.wrong:
                 place = {True: "in place", False: "out of place", None: None}[point.in_place]
@@ -115,12 +124,13 @@ def _timings(run: Run) -> Iterator[_Timing]:
                 size = f"{format_size(point.size_bytes)} ({point.size_bytes})"
                 what = f"{run.op or 'unknown collective'}, {ranks}, {size}"
                 samples = over_ranks(point.samples_s or [])
-                yield _Timing(what, (*own, ("root", point.root), *shared), point.time_s, samples)
+                spread = _guessed_spread(run, samples, latency_s / point.time_s)
+                yield _Timing(what, (*own, ("root", point.root), *shared), point.time_s, spread)
     elif isinstance(run, Links):
         for pair in run.pairs:
             what = f"links, {pair.between} {pair.a} and {pair.b}, a megabyte"
-            samples = pair.samples_s["a_to_b"]
-            yield _Timing(what, shared, 1e6 / pair.bandwidth_bytes_per_s, samples)
+            spread = _guessed_spread(run, pair.samples_s["a_to_b"])
+            yield _Timing(what, shared, 1e6 / pair.bandwidth_bytes_per_s, spread)
 
 
 def _matched(

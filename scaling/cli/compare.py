@@ -67,8 +67,8 @@ def _notes(found: Comparison, unwell: list[Run]) -> list[str]:
         )
     if any(min(change.launches) == 1 for change in found.changes):
         notes.append(
-            "Weak evidence: one launch cannot show how much launches vary, so that was guessed "
-            "from its samples. Use three or more a side (study.repeats)."
+            "Weak evidence: one launch cannot show how much launches vary, so that was "
+            "guessed. Use three or more a side (study.repeats)."
         )
     return notes
 

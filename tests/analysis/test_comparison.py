@@ -90,3 +90,8 @@ def test_a_failed_run_does_not_pass_the_gate(tmp_path):
 
 def test_nothing_in_common_is_bad_input(tmp_path):
     assert invoke(tmp_path, [train(2, 100)], [train(4, 100)]).exit_code == 2
+
+
+def test_one_launch_can_show_lost_bandwidth_but_not_a_little_more_latency():
+    before, after = ([collective(2, {8: a, 2**30: b})] for a, b in ((1e-5, 1.0), (1.5e-5, 1.18)))
+    assert verdicts(before, after) == ["inconclusive", "slower"]
