@@ -161,3 +161,13 @@ def test_secrets_stay_out_of_the_result(tmp_path):
     run = launch(tmp_path, 1, "allreduce", *TINY, variables=planted)
     assert "hunter2" not in json.dumps(run.ok)
     assert run.ok["environment"]["variables"]["NCCL_IB_PKEY"] == "3"
+
+
+def hang_as_nccl_can(rank):
+    dist.init_process_group = lambda *_, **__: time.sleep(600)
+
+
+def test_a_group_that_never_starts_ends_the_run(tmp_path):
+    run = launch(tmp_path, 1, "allreduce", *TINY, "timeout=1", plant=hang_as_nccl_can)
+    assert run.statuses == [1]
+    assert "still starting the process group after 2 s" in storage.cause_in(run.out)

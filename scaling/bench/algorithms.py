@@ -49,7 +49,8 @@ def _pass(settings: Settings, counts: list[int], log: Path) -> Choices:
     os.environ.update(fabrics.logging_variables(log), NCCL_DEBUG_SUBSYS="TUNING")
     world = World(identify(os.environ), settings.timeout, guest=True)
     world.meet(settings.model_copy(update={"placement": False}))
-    world.start(settings, None)
+    # nccl.* is inherited, and setting it again could undo the logging above.
+    world.start(settings.model_copy(update={"nccl": {}}), None)
     buffers = Buffers(world, settings)
     buffers.allocate(counts[-1])
     choices = {}

@@ -21,7 +21,9 @@ from scaling.runtime.timers import time_calls
 from scaling.runtime.world import World
 
 _LACKS = re.compile(
-    r"invalid scalar type|unsupported|not support|not implemented|cannot use|can't be cast", re.I
+    r"invalid scalar type|unsupported|not support|not implemented|cannot use|can't be cast"
+    r"|float8 dtypes are not|fp8 reduction support",  # torch 2.6, and NCCL before Hopper
+    re.I,
 )
 
 
@@ -30,7 +32,8 @@ def measure(world: World, settings: Settings, record: Collective) -> Iterator[No
         raise UsageError("mode=graph needs CUDA and NCCL: use pipelined or isolated")
     if settings.op == "sendrecv" and world.nccl_obstacle:
         raise UsageError(f"gloo cannot send between MIG slices, and {world.nccl_obstacle}")
-    buffers = Buffers(world, settings)
+    with world.deadline("starting its group"):
+        buffers = Buffers(world, settings)
     counts = counts_to_time(world, settings, buffers, record.warnings)
     _refuse_what_the_backend_lacks(world, settings, buffers, counts[0])
     if settings.op == "reduce_scatter" and world.backend == "gloo":
@@ -71,7 +74,8 @@ def _refuse_what_the_backend_lacks(
     buffers.allocate(count)
     reason = None
     try:
-        buffers.calls(count, buffers.placements[0], 1)[0]()
+        with world.deadline(f"in its first {settings.op}"):
+            buffers.calls(count, buffers.placements[0], 1)[0]()
     except (RuntimeError, TypeError, ValueError) as error:
         if not _LACKS.search(str(error)):
             raise
@@ -94,7 +98,8 @@ def _on_this_rank(
 ) -> dict[str, Any]:
     prepare, sampling = partial(modes.prepared, settings.mode), settings.sampling
     # The check comes first, and so also warms up: NCCL connects anew for each algorithm.
-    wrong = buffers.check(count, in_place, prepare)
+    with world.deadline(f"in its first {settings.op} of {format_size(buffers.size_of(count))}"):
+        wrong = buffers.check(count, in_place, prepare)
     first = time_calls(world, buffers.calls(count, in_place, 1))
     made = calls_per_sample(world.control.agree(first.elapsed_s, min), sampling)
     if settings.mode == "isolated":  # as many calls, each a sample of its own

@@ -24,7 +24,8 @@ from scaling.runtime.world import World
 _SAMPLES = 5
 _ROUND_TRIPS = 10  # in a sample of latency
 _TRANSFER_S = 0.02  # messages grow until they take this long, or are as large as may be
-_SMALLEST, _LARGEST_ON_CPU, _LARGEST_ON_GPU = 2**16, 2**24, 2**28
+# A sample includes the time to queue its first call, and NVLink moves 256 MiB in under 1 ms.
+_SMALLEST, _LARGEST_ON_CPU, _LARGEST_ON_GPU = 2**16, 2**24, 2**31
 _MATMUL_SAMPLE_S = 0.2  # a hot GPU needs a moment to slow down
 
 
@@ -42,8 +43,10 @@ def measure(world: World, settings: Settings, record: Links) -> Iterator[None]:
 
     def play(matches: list[Match]) -> None:
         between = matches[0].between
-        sizes[between] = sizes.get(between) or wire.size_for(matches)
-        everyone = world.control.gather(wire.time(matches, sizes[between]))
+        with world.deadline(f"timing a round of pairs of {between}"):
+            sizes[between] = sizes.get(between) or wire.size_for(matches)
+            found = wire.time(matches, sizes[between])
+        everyone = world.control.gather(found)
         for match in matches if everyone else ():
             pair, key = _pair(record, match, sizes[between], everyone), (between, match.a, match.b)
             tried = [pair, best.get(key, pair)]

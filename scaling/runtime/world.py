@@ -2,8 +2,10 @@
 
 import os
 import socket
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from copy import copy
 from datetime import timedelta
 from pathlib import Path
@@ -18,6 +20,8 @@ from scaling.config.settings import Settings
 from scaling.errors import UsageError
 from scaling.hardware import fabrics, mig
 from scaling.hardware.discovery import discover
+from scaling.messages import say
+from scaling.records import storage
 from scaling.records.runs import Rank
 from scaling.runtime import devices, network, placement, roster
 from scaling.runtime.control import Control, connect
@@ -33,6 +37,7 @@ class World:
         self.host = socket.gethostname()
         self.node = os.environ.get("SCALING_NODE_NAME")
         self.timeout = timedelta(seconds=timeout_s)
+        self._guest = guest
         self._store = connect(launch, self.timeout, guest)
         self.control = Control(self._store, launch, self.timeout)
         self.topology = discover()
@@ -115,22 +120,52 @@ class World:
         self.out = out or self.out
         if self.backend == "nccl":
             os.environ.update(fabrics.steering(settings.fabric, self.topology, self.nodes))
+            if torch.__version__ < "2.7.1":
+                # Given a device, these choose NCCL's non-blocking mode, which starts a thread for
+                # every call and hangs at random in NCCL 2.26. Later ones do not.
+                os.environ.setdefault("TORCH_NCCL_USE_COMM_NONBLOCKING", "0")
         os.environ.update({name: text for name, text in settings.nccl.items() if text is not None})
         if self.backend == "nccl" and out:
             self.nccl_log = out.resolve() / "nccl" / f"rank{self.rank}.log"
             self.nccl_log.parent.mkdir(parents=True, exist_ok=True)
             os.environ.update(fabrics.logging_variables(self.nccl_log))
         began = time.perf_counter()
-        dist.init_process_group(
-            self.backend,
-            store=dist.PrefixStore("group", self._store),
-            rank=self.rank,
-            world_size=self.size,
-            timeout=self.timeout,
-            device_id=self.device if self.backend == "nccl" else None,
-        )
-        self.barrier()
+        with self.deadline("starting the process group"):
+            dist.init_process_group(
+                self.backend,
+                store=dist.PrefixStore("group", self._store),
+                rank=self.rank,
+                world_size=self.size,
+                timeout=self.timeout,
+                device_id=self.device if self.backend == "nccl" else None,
+            )
+            self.barrier()
         return time.perf_counter() - began
+
+    @contextmanager
+    def deadline(self, doing: str) -> Iterator[None]:
+        """Ends the process if the block does not end.
+
+        torch's timeout covers only work that is queued. NCCL starts, connects peers and shuts down
+        on the host, where it waits for ever and cannot be interrupted.
+        """
+        seconds = 2 * self.timeout.total_seconds()  # the other timeouts come first, and say more
+
+        def give_up() -> None:
+            cause = f"rank {self.rank} on {self.host} was still {doing} after {seconds:g} s"
+            try:
+                say(f"error: {cause}")
+                if not self._guest:  # which has no folder
+                    storage.blame(self.out, cause)
+            finally:
+                os._exit(1)
+
+        timer = threading.Timer(seconds, give_up)
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     def barrier(self) -> None:
         """Returns when every rank's device is idle. It blocks the host: keep it out of timings."""
@@ -159,7 +194,8 @@ class World:
     def close(self) -> None:
         self.control.agree(None)  # no rank leaves before rank 0 has said and saved everything
         if dist.is_initialized():
-            dist.destroy_process_group()
+            with self.deadline("ending the process group"):
+                dist.destroy_process_group()
         self.control.gather(None)  # rank 0 may hold the store, so it leaves last
 
     def _arrival(self, uuid: str | None) -> roster.Arrival:

@@ -36,7 +36,8 @@ def test_reductions_in_groups(tmp_path, reduction):
 
 
 def test_the_algorithm_that_was_asked_for_is_the_one_reported(tmp_path):
-    asked = ["nccl.NCCL_ALGO=allreduce:tree", "nccl.NCCL_PROTO=Simple", "interference=true"]
+    # Not allreduce:tree, which torch 2.6's NCCL cannot read.
+    asked = ["nccl.NCCL_ALGO=Tree", "nccl.NCCL_PROTO=Simple", "interference=true"]
     points = on_gpu(tmp_path, 2, "allreduce", *SIZES, *asked).ok["points"]
     assert {(point["algorithm"], point["protocol"]) for point in points} == {("TREE", "SIMPLE")}
     assert all(point["interference"]["matmul_together_s"] > 0 for point in points)
