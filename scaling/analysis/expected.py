@@ -14,7 +14,7 @@ from scaling.records.units import format_bandwidth
 # The shares of a published figure that still count as healthy. They are rules of thumb.
 _NVLINK, _PORTS, _ONE_PORT, _PCIE, _HOST_STAGED, _EMULATED = 0.8, 0.7, 0.85, 1 / 3, 1 / 8, 0.6
 _PORT_EFFICIENCY = 0.96  # NCCL counts 12 GB/s for 100 Gbit/s
-_TCP_BYTES_PER_S = (1e9, 10e9)
+_ONE_OF_EACH_GENERATION = ("v100", "a100", "h200", "b200")
 _WHOLE_NODE = 4  # GPUs; a smaller virtual machine gets its share of the network
 _SMALLEST_BYTES = 32 * 2**20
 _EMULATED_CALL_S = 0.05
@@ -59,6 +59,9 @@ class Expected:
     link_rate: float | None = None
 
 
+_TCP = Range("TCP sockets", 0.5e9, 10e9, "a rule of thumb: the CPU limits them")
+
+
 def plateau(points: Sequence[Point], emulated: bool = False) -> Point | None:
     """The middle one of the three largest sizes, if they are large enough to fill a link."""
     large = [
@@ -85,6 +88,18 @@ def expected(setup: Setup, size_bytes: int) -> Expected:
 
     ranges = [replace(each, low=at_size(each.low)) for each in found.ranges]
     return replace(found, ranges=ranges, floor=at_size(found.floor))
+
+
+def for_any_gpu(nodes: int | None) -> Expected:
+    """What rings give on the usual fabrics, where the GPU is not known or not in the catalogue."""
+    ranges = []
+    if nodes in (1, None):
+        for gpu in map(catalogue.gpu, _ONE_OF_EACH_GENERATION):
+            nvlink = _nvlink(Setup("all_reduce", 8, 1, gpu), gpu.nvlink_busbw_bytes_per_s or 0)
+            ranges += [replace(nvlink, fabric=f"the {gpu.name}'s NVLink"), _pcie(gpu)["pcie"]]
+    if nodes != 1:
+        ranges += [_TCP, *(_ports(count, gbps) for count in (1, 4, 8) for gbps in (100, 200, 400))]
+    return Expected(sorted(set(ranges), key=lambda each: (each.high, each.fabric)), 0, "any fabric")
 
 
 def emulated(emulation: Emulation, nodes: int) -> Expected:
@@ -153,8 +168,7 @@ def _between(setup: Setup) -> Expected:
         return Expected([only], only.low, "these ports", count * max(rates) * 1e9 / 8)
 
     least = gpu.least_network_gbps
-    tcp = Range("TCP sockets", *_TCP_BYTES_PER_S, "a rule of thumb: the CPU limits them")
-    ranges = [tcp]
+    ranges = [_TCP]
     if setup.fabric not in ("ethernet", "ipoib", "tcp"):
         speeds = [100, 200, 400] + [800] * (gpu.pcie not in ("pcie3", "pcie4"))
         counts = sorted({1, setup.per_node})
@@ -168,10 +182,15 @@ def _between(setup: Setup) -> Expected:
     return Expected(ranges, floor / (2 * setup.per_node if setup.op in _PAIRWISE else 1), why)
 
 
-def _network(setup: Setup, count: int, gbps: float) -> Range:
-    gpu = setup.gpu
+def _ports(count: int, gbps: float) -> Range:
     high = count * gbps * 1e9 / 8
-    low = high * _PORT_EFFICIENCY * _PORTS
+    low = high * _PORT_EFFICIENCY * (_PORTS if count > 1 else _ONE_PORT)
+    return Range(f"{count} x {gbps:g} Gbit/s RDMA a node", low, high, "NCCL reaches 96% of a port")
+
+
+def _network(setup: Setup, count: int, gbps: float) -> Range:
+    gpu, ports = setup.gpu, _ports(count, gbps)
+    low, high = ports.low, ports.high
     if gpu.nvlink_busbw_bytes_per_s:  # the ring passes through each node too
         low = min(low, _nvlink(setup, gpu.nvlink_busbw_bytes_per_s).low) if count > 1 else low
     elif staged := _pcie(gpu).get("host-staged"):
@@ -182,4 +201,4 @@ def _network(setup: Setup, count: int, gbps: float) -> Range:
             low / (3 * setup.per_node),
             high / setup.per_node * setup.nodes / (setup.nodes - 1),
         )
-    return Range(f"{count} x {gbps:g} Gbit/s RDMA a node", low, high, "NCCL reaches 96% of a port")
+    return replace(ports, low=low, high=high)

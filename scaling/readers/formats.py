@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from scaling.errors import UsageError
+from scaling.messages import say
 from scaling.readers import job_log, ports, smi, throughput, trace
 from scaling.readers.nccl_tests import dump, log
-from scaling.readers.text import uncoloured
+from scaling.readers.text import UNREADABLE, uncoloured
 from scaling.records import storage
 from scaling.records.base import Importable, Record
 
@@ -71,9 +72,13 @@ def read(file: IO[bytes], source: str) -> list[Record]:
             records = _read(text, source)
     except (EOFError, zlib.error, gzip.BadGzipFile, csv.Error) as error:
         raise UsageError(f"{source} is damaged or cut short: {error}") from None
-    for record in records:
-        if isinstance(record, Importable) and record.origin == "imported":
-            record.source = record.source or source
+    imported = [r for r in records if isinstance(r, Importable) and r.origin == "imported"]
+    for record in imported:
+        record.source = record.source or source
+    # Said here too, since a CSV or a comparison has no place for a record's warnings.
+    for warning in dict.fromkeys(w for each in imported for w in getattr(each, "warnings", [])):
+        if UNREADABLE in warning:
+            say(f"warning: {source}: {warning}")
     return records
 
 
@@ -96,7 +101,7 @@ def _read_json(text: IO[str], source: str) -> list[Record]:
     text.seek(0)
     whole = text.read()
     try:
-        data = json.loads(whole, strict=False)
+        data = json.loads(whole, strict=False, parse_constant=lambda _: None)
     except json.JSONDecodeError as error:
         if error.msg == "Extra data":  # a log whose first line happens to be JSON
             return []

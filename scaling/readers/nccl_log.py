@@ -59,7 +59,6 @@ def read(lines: Iterable[str]) -> NcclLog:
 class Reader:
     def __init__(self) -> None:
         self._log = NcclLog(origin="imported")
-        # Every channel and every rank repeats the same few messages, so each is parsed once.
         self._channels: dict[str, Connection] = {}
         self._device_lists: dict[tuple[str, str], None] = {}
         self._networks: dict[str, None] = {}
@@ -67,9 +66,7 @@ class Reader:
     def feed(self, line: str) -> None:
         log, line = self._log, uncoloured(line)
         if " via " in line:
-            for match in CHANNEL.finditer(line):
-                if match[0] not in self._channels:
-                    self._channels[match[0]] = _connection(match)
+            self._channels.update(_connections(line[line.find(" : ") :]))
         if "Using" in line:
             if found := NETWORK.search(line):
                 self._networks[found[1]] = None
@@ -86,7 +83,9 @@ class Reader:
         if "anks " in line and (found := COMMUNICATOR.search(line)):
             log.world_size = max(log.world_size or 0, int(found[1]))
             log.nodes = max(log.nodes or 0, int(found[2] or 0)) or None
-        if found := REMARK.search(line):
+        if ("abled" in line or " No " in line or " not " in line or "Failed" in line) and (
+            found := REMARK.search(line)
+        ):
             _quote(log.remarks, found[1])
         if ("WARN" in line or "Watchdog" in line) and (found := WARNING.search(line)):
             _quote(log.warnings, found[1] or found[2])
@@ -114,6 +113,12 @@ def _quote(quoted: list[str], message: str) -> None:
 @lru_cache
 def _wording(message: str) -> str:
     return re.sub(r"\w*\d\w*", "", message)
+
+
+@lru_cache(maxsize=2**12)
+def _connections(message: str) -> dict[str, Connection]:
+    """Every channel repeats the same few messages, so each is parsed once."""
+    return {match[0]: _connection(match) for match in CHANNEL.finditer(message)}
 
 
 def _connection(match: re.Match[str]) -> Connection:

@@ -1,11 +1,12 @@
 """The figures. Each workload has a panel of its own."""
 
+import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, FuncFormatter, NullLocator
+from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, NullLocator
 
 from scaling.analysis.efficiency import Curve, Scale
 from scaling.analysis.grouping import grouped
@@ -57,8 +58,10 @@ def throughput(curves: Sequence[Curve]) -> Figure:
         stretched = family[0].emulation and family[0].emulation.stretch
         axes.set_ylabel("samples/s" + (", in stretched time" if stretched else ""))
         axes.legend(loc="best")
-    # One scale for each origin, so that workloads can be compared by eye.
-    for same in grouped(panels, lambda panel: panel[1][0].origin):
+    # One scale for each origin, so that workloads can be compared by eye. Tables count anything.
+    for same in grouped(
+        panels, lambda p: id(p) if p[1][0].origin == "imported" else p[1][0].origin
+    ):
         top = max(axes.get_ylim()[1] for axes, _ in same)
         for axes, _ in same:
             axes.set_ylim(0, top * 1.05)
@@ -74,7 +77,7 @@ def _against_ranks(
         for curve in family:
             look = style.line(curve.fabric, curve.origin)
             points = [(scale.ranks, value(scale)) for scale in curve.scales]
-            label = f"{curve.fabric or 'unknown fabric'}, {curve.origin}"
+            label = textwrap.fill(f"{curve.fabric or 'unknown fabric'}, {curve.origin}", 40)
             axes.plot(*zip(*points, strict=True), marker="o", label=label, **look)
             for point, scale in zip(points, curve.scales, strict=True):
                 if scale.oversubscribed:
@@ -125,9 +128,10 @@ def bandwidth(sweeps: Sequence[Sweep]) -> Figure:
         first = family[0].run
         stretched = first.emulation and first.emulation.stretch
         axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_locator(LogLocator(base=2, numticks=6))
         axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: format_size(size)))
         axes.yaxis.set_major_formatter(EngFormatter(unit="B/s", useMathText=False))
-        axes.set_ylim(bottom=0)
+        axes.set_ylim(0, axes.dataLim.ymax * 1.05)
         axes.set_xlabel("message size")
         axes.set_ylabel("bus bandwidth" + (", in stretched time" if stretched else ""))
         if first.source:  # files' names are long enough to hide the curves

@@ -48,7 +48,7 @@ def panels(count: int) -> tuple[Figure, list[Axes]]:
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
 
 
-def set_title(axes: Axes, origin: str, text: str, width: int = 58) -> None:
+def set_title(axes: Axes, origin: str, text: str, width: int = 52) -> None:
     axes.set_title(textwrap.fill(f"{origin.upper()}: {text}", width), loc="left")
 
 

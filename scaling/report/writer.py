@@ -60,7 +60,11 @@ def write_report(records: Sequence[Record], out: Path, skipped: Sequence[str] = 
         links=[(run, links_text.verdict_of(run)) for run in paired],
         mig=tables.mig_tables(records),
         trouble=tables.trouble_tables(records),
-        warnings=list(dict.fromkeys(warning for run in runs for warning in run.warnings)),
+        warnings=list(
+            dict.fromkeys(
+                tables.titled(each, run.source or "") for run in runs for each in run.warnings
+            )
+        ),
         skipped=skipped,
     )
     replace_text(out / "report.html", page)

@@ -183,6 +183,12 @@ def test_an_unknown_fabric_gives_each_likely_one():
     assert any("TCP" in line for line in finding.evidence)
 
 
+def test_an_unknown_gpu_gets_the_usual_fabrics_and_no_verdict():
+    diagnosis = diagnose(read(all_reduce(230, name="NVIDIA Z9")))
+    assert "normal for the A100 80GB SXM's NVLink" in diagnosis.findings[0].message
+    assert "low-bandwidth" not in diagnosis.checked
+
+
 def test_no_check_passes_unrun():
     diagnosis = diagnose(read(ibstat(IB)))
     assert diagnosis.checked == ["port-down", "degraded-link"]

@@ -48,6 +48,13 @@ def test_what_is_added_to_lines_changes_no_point(dress):
     assert (run.points, run.world_size, run.warnings) == (read(text)[0].points, 8, [])
 
 
+@pytest.mark.parametrize("tag", ["[0] ", "[1,0]<stdout>:"])
+def test_a_launchers_tag_inside_a_row(tag):
+    pieces = [f"  {GIB}  {GIB // 4}  float  sum  -1", *["   5368.7  200.00  350.00      0"] * 2]
+    tagged = "".join(tag + piece for piece in pieces)
+    assert read(f"{opening()}{tagged}\n{FOOTER}") == read(opening() + row(GIB, 350, 1.75) + FOOTER)
+
+
 @pytest.mark.parametrize("host", ["box0", "3f2a91"])
 def test_debug_lines_inside_a_row(host):
     cut = debug("AllReduce: opCount 0", "Launch mode Group").replace("box0", host)

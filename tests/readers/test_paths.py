@@ -7,7 +7,9 @@ from tests import made_up
 from tests.outputs import all_reduce, debug, ibstat, matrix, via
 
 
-@pytest.mark.parametrize("data", [b"", b"\x89PNG\0\0", b"Dear Ada,\n", b'{"a": 1}', b"[1, 2]"])
+@pytest.mark.parametrize(
+    "data", [b"", b"\x89PNG\0\0", b"Ada, see the NCCL INFO lines.\n", b'{"a": 1}', b"[1, 2]"]
+)
 def test_an_unknown_file_gets_one_line(tmp_path, data):
     (tmp_path / "odd").write_bytes(data)
     done = CliRunner().invoke(main, ["show", str(tmp_path / "odd")])
@@ -15,6 +17,11 @@ def test_an_unknown_file_gets_one_line(tmp_path, data):
     assert done.exit_code == 2
     assert "odd is" in line
     assert "nccl-tests" in line
+
+
+def test_a_lost_row_is_reported_whatever_is_printed():
+    done = CliRunner().invoke(main, ["show", "--csv", "-"], input="gpus,throughput\n1,9\n2,OOM\n")
+    assert done.stderr == "warning: standard input: 1 row could not be read: line 3\n"
 
 
 def test_a_folder_lists_what_it_skips_but_not_a_runs_own_logs(tmp_path, capsys):

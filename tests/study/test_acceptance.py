@@ -87,6 +87,14 @@ def test_who_is_blamed_for_a_run_that_failed(tmp_path, errors, status, said):
     assert "<b>the image" not in page
 
 
+def test_a_first_node_that_hears_nobody_is_blamed_alone():
+    errors = ["no word from rank 1, 2, 3, 4, 5 within timeout=8 s"]
+    failed = Links(origin="measured", world_size=6, workload="", status="failed", error=errors[0])
+    paid = PAID.model_copy(update={"gpus": 2})
+    named = judge(paid, Stages(pairs=failed), emulated=False).checks[0].details[:-1]
+    assert named == ["node 0 of the job (ranks 0 to 1) did not answer"]
+
+
 @pytest.mark.parametrize(
     ("overrides", "cause"),
     [

@@ -38,7 +38,7 @@ def _silent(paid: Paid, said: Sequence[str]) -> list[int]:
         for found in sorted(reports, key=lambda each: each[1] == "0"):
             numbers = [int(each) for each in found[1].split(",")]
             missing = len(numbers) + int(found.groupdict().get("more") or 0)
-            if paid.nodes > 1 and missing == (paid.nodes - 1) * each_node and found[1] != "0":
+            if paid.nodes > 1 and missing >= (paid.nodes - 1) * each_node and found[1] != "0":
                 return [0] if paid.nodes > 2 else [0, 1]  # it heard from nobody
             return sorted({number // each_node for number in numbers})
     return []

@@ -97,8 +97,8 @@ def health(runs: Sequence[Run], findings: Sequence[Finding], emulated: bool) -> 
     gaps = [] if ended else ["no run ended"]
     if any(run.backend == "nccl" and run.fabric is None for run in ended):
         gaps.append("NCCL's log does not show which fabric was used")
-    right = "the data that arrived was right"
-    return _check("health", faults, gaps, [right + ", and no node shows a fault" * (not emulated)])
+    right = "the data that arrived was right" + ", and no node shows a fault" * (not emulated)
+    return _check("health", faults, gaps, [right] * bool(ended))
 
 
 def bandwidth(name: str, run: Run | None, applies: bool) -> Check:

@@ -57,8 +57,10 @@ def plateaus(evidence: Evidence) -> list[Plateau]:
 
 def _judged(sweep: Sweep, point: Point, evidence: Evidence) -> Plateau:
     run, group = sweep.run, (point.group or "world").partition(" ")[0]
-    if not run.world_size or not run.nodes or group not in ("world", "node") or _steered(run):
+    if group not in ("world", "node") or _steered(run):
         return Plateau(sweep, point, None, None)
+    if not run.world_size or not run.nodes:
+        return Plateau(sweep, point, None, expected.for_any_gpu(None))
     ranks, nodes = (
         (run.world_size, run.nodes) if group == "world" else (run.world_size // run.nodes, 1)
     )
@@ -68,7 +70,9 @@ def _judged(sweep: Sweep, point: Point, evidence: Evidence) -> Plateau:
             sweep, point, nodes, expected.emulated(run.emulation, nodes) if judged else None
         )
     if (gpu := gpu_of(run)) is None:
-        return Plateau(sweep, point, nodes, None)
+        return Plateau(
+            sweep, point, nodes, expected.for_any_gpu(nodes) if run.backend == "nccl" else None
+        )
     ports = next(filter(None, map(ports_of, evidence.machines_of(run))), [])
     setup = expected.Setup(run.op, ranks, nodes, gpu, run.fabric, ports)
     healthy = expected.expected(setup, point.size_bytes)
@@ -99,8 +103,8 @@ def against_expected(top: Plateau) -> Iterator[Finding]:
             if fitting
             else "it fits none of these"
         )
-        message = f"{top}; the fabric is not known in full, and {fits}"
-        fix = "If you pay for more than that: " + fix[0].lower() + fix[1:]
+        message = f"{top}; the hardware is not known in full, and {fits}"
+        fix = f"Nothing, if that is what you pay for. If not: {fix}"
     else:
         message, fix = f"{top}, which is healthy for {healthy.ranges[0].fabric}", "Nothing to do."
     if healthy.link_rate and top.busbw > healthy.link_rate:

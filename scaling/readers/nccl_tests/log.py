@@ -21,6 +21,10 @@ _HEAD = re.compile(
 _MORE_CELLS = re.compile(rf"(?:(?:^|\s+){_CELL}){{4,}}\s*$")
 _CELLS = re.compile(rf"(?:\s+{_CELL}(?!\S))*")
 _LIKE_A_ROW = re.compile(rf"\s(?:{_TYPE})\s.*\d\.\d\d\s|(?:\s\d+\.\d\d\s.*){{2}}|^\s*\d+\s+\d+\s*$")
+_NCCLS = re.compile("NCCL (?:WARN|version)|Watchdog caught")
+_ALONE = re.compile(r"[^ :]*:")
+_START = re.compile(r"nThread \d+ nGpus \d+")
+_TAG = re.compile(r"\[\d+(?:,\d+)?\](?:<std(?:out|err)>:)?")  # mpirun may tag each piece of a row
 _DEBUG = re.compile(r":\d+:\d+ \[-?\d+\] ")
 _RANK = re.compile(
     r"Rank\s+(\d+)(?:\s+Group\s+(\d+))?\s+Pid\s+\d+\s+on\s+(\S+)\s+device\s+(\d+)\s+\[\S+\]\s*(.*)"
@@ -32,7 +36,8 @@ _OPTIONS = {"graph": "graph", "agg iters": "aggregated", "unalign": "unalign"}
 
 # Any of these shows that a text is for this reader.
 MARKS = [
-    r"NCCL (?:INFO|WARN|version \d)",
+    r"\] (?:\S+ )?NCCL (?:INFO|WARN)",
+    r"NCCL (?:version \d|INFO (?:NET/|Channel|Using network))",
     r"nThread \d+ nGpus",
     r"algbw\s+busbw\s+(?:#wrong|error)",
     r"Collective test starting",
@@ -64,6 +69,8 @@ class _Reader:
             line = self._without_debug(line)
         if not line or line.isspace():
             return
+        if "]" in line:
+            line = _TAG.sub(" ", line)
         if "#" in line or "Test " in line or "_perf" in line or "Pid" in line or "nGpus" in line:
             self._comment(line)
         if head := _HEAD.search(line):
@@ -86,15 +93,18 @@ class _Reader:
 
     def _without_debug(self, line: str) -> str:
         """Hands NCCL's message on, and returns what of the line is nccl-tests' own."""
-        if not re.search("NCCL (?:INFO|WARN|version)|Watchdog caught", line):
+        if "NCCL INFO" not in line and not _NCCLS.search(line):
             return line
+        alone = "  " not in line and _ALONE.match(line)  # no part of a row is on this line
+        if alone and " opCount " in line:
+            return ""  # printed for every call, and so most of a large log
         self._whole_log = self._whole_log or nccl_log.Reader()
         self._whole_log.feed(line)
         if self._begun:
             self._own_log = self._own_log or nccl_log.Reader()
             self._own_log.feed(line)
-        if "  " not in line and line.find(" ") > line.find(":") >= 0:
-            return ""  # by far the commonest case
+        if alone:
+            return ""
         mark = _DEBUG.search(line)
         if mark is None or ("    " in line and _HEAD.search(line, mark.end())):
             return line.partition("NCCL version")[0]
@@ -107,7 +117,7 @@ class _Reader:
 
     def _comment(self, line: str) -> None:
         run = self._run
-        if "nThread" in line and "nGpus" in line:
+        if _START.search(line):
             # Separate copies that start together each print this before any names its device.
             if run.ranks or run.columns or run.error or self._row or not self._begun:
                 self._begin()
