@@ -87,6 +87,12 @@ def test_who_is_blamed_for_a_run_that_failed(tmp_path, errors, status, said):
     assert "<b>the image" not in page
 
 
+def test_one_gpu_alone_is_no_fault():
+    paid, alone = PAID.model_copy(update={"nodes": 1}), made_up.collective(1, {8: 1e-6})
+    record = judge(paid, Stages(after=alone), emulated=False)
+    assert "fail" not in {check.outcome for check in record.checks}
+
+
 def test_a_first_node_that_hears_nobody_is_blamed_alone():
     errors = ["no word from rank 1, 2, 3, 4, 5 within timeout=8 s"]
     failed = Links(origin="measured", world_size=6, workload="", status="failed", error=errors[0])

@@ -18,6 +18,7 @@ from scaling.records.units import format_bandwidth
 # Findings that other checks report, and warnings that are the job's doing or may be by design.
 _REPORTED = (
     "run-failed",
+    "single-rank",
     "low-bandwidth",
     "expected-bandwidth",
     "slow-link",
