@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from scaling.analysis.grouping import grouped
 from scaling.analysis.samples import over_ranks
-from scaling.analysis.sweep import summarise
+from scaling.analysis.sweep import scatter, summarise
 from scaling.config.overrides import flattened
 from scaling.records.intervals import Mean, ratio_bounds
 from scaling.records.links import Links
@@ -90,9 +90,11 @@ def _mean(launches: list[_Timing]) -> Mean:
     return Mean(launches[0].seconds, launches[0].guessed_spread ** 2, math.inf)
 
 
-def _guessed_spread(run: Run, samples: Sequence[float], latency_share: float = 0) -> float:
+def _guessed_spread(
+    run: Run, samples: Sequence[float], latency_share: float = 0, unsampled: float = 0
+) -> float:
     on_cpu = run.backend == "gloo" and not run.emulation  # emulated links keep their own pace
-    own = stdev(samples) / fmean(samples) if len(samples) > 1 else 0
+    own = stdev(samples) / fmean(samples) if len(samples) > 1 else unsampled
     least = _LEAST_SPREAD_ON_CPU if on_cpu else _LEAST_SPREAD
     return math.hypot(max(own, least), _SPREAD_OF_LATENCY * min(1, latency_share))
 
@@ -116,7 +118,7 @@ def _timings(run: Run) -> Iterator[_Timing]:
         spread = _guessed_spread(run, over_ranks(run.samples_s or []))
         yield _Timing(f"train, {ranks}, a sample", shared, 1 / run.samples_per_s, spread)
     elif isinstance(run, Collective):
-        latency_s = summarise(run.points).latency_s or 0
+        latency_s, noise = summarise(run.points).latency_s or 0, scatter(run.points)
         for point in run.points:
             if point.time_s and point.size_bytes and not point.wrong:
                 place = {True: "in place", False: "out of place", None: None}[point.in_place]
@@ -124,7 +126,7 @@ def _timings(run: Run) -> Iterator[_Timing]:
                 size = f"{format_size(point.size_bytes)} ({point.size_bytes})"
                 what = f"{run.op or 'unknown collective'}, {ranks}, {size}"
                 samples = over_ranks(point.samples_s or [])
-                spread = _guessed_spread(run, samples, latency_s / point.time_s)
+                spread = _guessed_spread(run, samples, latency_s / point.time_s, noise)
                 yield _Timing(what, (*own, ("root", point.root), *shared), point.time_s, spread)
     elif isinstance(run, Links):
         for pair in run.pairs:

@@ -1,5 +1,6 @@
 """Size sweeps: repeats joined into curves, and the three numbers that sum one up."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import compress
@@ -34,6 +35,18 @@ def summarise(points: Sequence[Point]) -> Summary:
     half = next(size for size, busbw in curve if busbw >= peak / 2)
     # A sweep that begins above half of its peak does not show where that is reached.
     return Summary(latency, peak, size, half if half > curve[0][0] else None)
+
+
+def scatter(points: Sequence[Point]) -> float:
+    """The noise of a sweep, as a share: how far times lie from the line between neighbours."""
+    misses = []
+    for own in series(points).values():
+        times = {each.size_bytes: each.time_s for each in own if each.size_bytes and each.time_s}
+        logs = sorted((math.log(size), math.log(time_s)) for size, time_s in times.items())
+        for (x0, y0), (x, y), (x1, y1) in zip(logs, logs[1:], logs[2:], strict=False):
+            misses.append(abs(y - y0 - (y1 - y0) * (x - x0) / (x1 - x0)))
+    # For normal noise the median miss is 0.83 standard deviations. A short sweep shows only bend.
+    return median(misses) / 0.83 if len(misses) >= 8 else 0
 
 
 def series(points: Sequence[Point]) -> dict[str, list[Point]]:

@@ -95,3 +95,9 @@ def test_nothing_in_common_is_bad_input(tmp_path):
 def test_one_launch_can_show_lost_bandwidth_but_not_a_little_more_latency():
     before, after = ([collective(2, {8: a, 2**30: b})] for a, b in ((1e-5, 1.0), (1.5e-5, 1.18)))
     assert verdicts(before, after) == ["inconclusive", "slower"]
+
+
+def test_a_lone_sweep_with_no_samples_is_judged_by_its_own_scatter():
+    draw = random.Random(0)
+    pairs = [[launches(draw, 1, noise=0.1) for _ in "ab"] for _ in range(50)]
+    assert sum("slower" in verdicts(*pair) for pair in pairs) <= 5
