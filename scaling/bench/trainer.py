@@ -40,7 +40,8 @@ class Trainer:
         """Adds a batch's share to the gradients, and returns its share of the step's loss."""
         with nullcontext() if sync else self.parallel.no_sync():  # DDP decides in the forward pass
             with span("forward"), self._autocast:
-                loss = self.model(*batch) / self.passes
+                loss = self.model(*batch)
+                loss = loss / self.passes if self.passes > 1 else loss
             with span("backward"):
                 self._scaler.scale(loss).backward()
         return loss.detach()

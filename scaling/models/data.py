@@ -34,7 +34,7 @@ class CountingText(nn.Module):
 
     def forward(self, keys: torch.Tensor) -> Batch:
         keys = keys[..., None]
-        return (((keys >> 1) + (1 + keys % 2) * self.positions) % self.alphabet,)
+        return (torch.addcmul(keys >> 1, 1 + (keys & 1), self.positions) % self.alphabet,)
 
 
 class MaskedText(CountingText):
