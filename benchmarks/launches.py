@@ -36,7 +36,7 @@ def study(*overrides: str) -> list[dict[str, Any]]:
 
 
 def alternate(
-    ours: Callable[[], dict[str, float]], plain: Callable[[], dict[str, float]], launches: int = 5
+    ours: Callable[[], dict[str, float]], plain: Callable[[], dict[str, float]], launches: int = 7
 ) -> dict[str, tuple[float, float, float]]:
     """For each name the median of our times, of the plain ones, and of their ratios."""
     pairs = []

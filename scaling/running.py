@@ -92,7 +92,12 @@ def _run_on(world: World, program: str, overrides: list[str]) -> int:
         printer.print_rest()
         say(f"Saved {out / storage.RESULT}")
     if record.status == "ok":
-        world.close()
+        try:
+            world.close()
+        except RuntimeError:
+            if not storage.cause_in(out):
+                raise
+            return 1  # rank 0 has found a fault in the results, said so and left with the store
     if world.rank == 0:
         wandb.try_upload([record], settings.wandb, out, [])
     return 0 if record.status == "ok" else 1

@@ -12,13 +12,9 @@ HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 
 def set_tf32(allowed: bool) -> None:
     """torch's default is a mixture: TF32 in convolutions and not in matrix products."""
-    if hasattr(torch.backends, "fp32_precision"):  # from torch 2.9; the two APIs do not mix
-        mode = "tf32" if allowed else "ieee"
-        torch.backends.cuda.matmul.fp32_precision = mode
-        torch.backends.cudnn.conv.fp32_precision = mode  # type: ignore[attr-defined]
-    else:
-        torch.backends.cuda.matmul.allow_tf32 = allowed
-        torch.backends.cudnn.allow_tf32 = allowed
+    # Not the newer fp32_precision: once that is set, the compiler's own reading of these raises.
+    torch.backends.cuda.matmul.allow_tf32 = allowed
+    torch.backends.cudnn.allow_tf32 = allowed
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:

@@ -151,10 +151,11 @@ def _mesh(world: World, shard: int) -> DeviceMesh:
         return DeviceMesh(world.device.type, list(range(shard)))
     # init_device_mesh would make the same groups, with torch's long default timeout.
     grid = torch.arange(world.size).view(-1, shard)
-    groups = [
-        dist.new_subgroups_by_enumeration(rows.tolist(), world.timeout)[0]
-        for rows in (grid.T, grid)
-    ]
+    with world.deadline("starting its groups"):
+        groups = [
+            dist.new_subgroups_by_enumeration(rows.tolist(), world.timeout)[0]
+            for rows in (grid.T, grid)
+        ]
     return DeviceMesh.from_group(
         groups, world.device.type, grid, mesh_dim_names=("replicate", "shard")
     )

@@ -68,7 +68,10 @@ def _train(world: World, settings: Settings, record: Train, batch: int) -> Itera
     settling = feeding.queued_batches(settings.loader)
     lead = (train.warmup_steps + settling) * train.accumulation
     with closing(feeding.batches(source, keys, lead, settings.loader, world.device)) as batches:
-        warmup_s = _untimed_steps(world, trainer, batches, train.warmup_steps)
+        first = min(1, train.warmup_steps)  # in which NCCL connects; a compiler may take any time
+        with nullcontext() if train.compile else world.deadline("in its first step"):
+            warmup_s = _untimed_steps(world, trainer, batches, first)
+        warmup_s += _untimed_steps(world, trainer, batches, train.warmup_steps - first)
         if explainer:
             explainer.probe()
         yield
