@@ -40,7 +40,8 @@ def write_report(records: Sequence[Record], out: Path, skipped: Sequence[str] = 
             "causes": causes_figure.figure(curves),
             "bandwidth": figures.bandwidth(found),
         }.items():
-            figure.savefig(out / f"{name}.png")
+            if figure.axes or name in ("efficiency", "bandwidth"):  # those two are always there
+                figure.savefig(out / f"{name}.png")
             if figure.axes:
                 drawn[name] = out / f"{name}.png"
 

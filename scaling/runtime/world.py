@@ -68,7 +68,7 @@ class World:
             # A launcher that shows each rank only its own GPU numbers it 0.
             self.device = torch.device("cuda", self.launch.local_rank % torch.cuda.device_count())
             torch.cuda.set_device(self.device)
-        own = self._arrival((uuid or devices.gpu_uuid(self.device)) if self.on_gpu else None)
+        own = self._arrival(uuid if uuid and self.on_gpu else devices.gpu_uuid(self.device))
 
         def decide(sent: list[Any]) -> Any:
             arrivals = [roster.Arrival(**each) for each in sent]
