@@ -2,6 +2,7 @@ import platform
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -154,3 +155,13 @@ def test_a_refused_job_is_reported_with_slurms_reason(slurm, network, tmp_path, 
     assert study.wait() == 2
     assert reason in study.said()
     assert not slurm.jobs("PD,R")
+
+
+def test_a_users_own_script_runs_on_two_nodes(slurm, network, tmp_path):
+    script = Path(__file__).parents[2] / "examples/own_loop.py"
+    asked = ["experiment=weak", "study.repeats=1", "study.ranks=[2]", "study.ranks_per_node=1"]
+    study = Study(network, tmp_path, "launcher=slurm", *asked, f"command={script} --note 'a $b'")
+    assert study.start().wait() == 0, study.said()
+    (run,) = results(study.out)
+    assert (run["nodes"], run["fabric"], run["global_batch_size"]) == (2, "tcp", 512)
+    assert run["config"]["command"].endswith("'a $b'")
