@@ -106,7 +106,7 @@ def two_gpus(rank):
     torch.cuda.device_count = lambda: 2
     torch.cuda.set_device = lambda device: None
     torch.cuda.get_device_properties = lambda device: SimpleNamespace(
-        name="Made-up GPU", major=9, uuid=f"0000-{device.index}"
+        name="Made-up GPU", major=9, minor=0, uuid=f"0000-{device.index}"
     )
 
 
