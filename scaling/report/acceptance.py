@@ -12,6 +12,7 @@ from scaling.messages import counted
 from scaling.records.acceptance import Acceptance
 from scaling.records.runs import Run
 from scaling.report.console import plain
+from scaling.report.pages import render
 
 _MOST_DETAILS = 8
 
@@ -29,16 +30,13 @@ def print_acceptance(record: Acceptance) -> None:
 
 
 def write_acceptance(record: Acceptance, runs: Sequence[Run], out: Path) -> None:
-    from jinja2 import Environment, PackageLoader, StrictUndefined  # `show` need not wait for it
 
     out.mkdir(parents=True, exist_ok=True)
     replace_text(out / "acceptance.json", record.model_dump_json(indent=1) + "\n")
     first = next((run for run in runs if run.topology), None)
     nodes = first.topology or [] if first and not first.emulation else []
-    pages = Environment(
-        loader=PackageLoader("scaling.report", "."), autoescape=True, undefined=StrictUndefined
-    )
-    page = pages.get_template("acceptance.html").render(
+    page = render(
+        "acceptance.html",
         record=record,
         paid=_paid(record),
         command=shlex.join(record.command or []),

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import matplotlib
-from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from scaling import __version__
 from scaling.analysis.efficiency import efficiency_curves
@@ -23,6 +22,7 @@ from scaling.report import (
     style,
     tables,
 )
+from scaling.report.pages import render
 
 
 def write_report(records: Sequence[Record], out: Path, skipped: Sequence[str] = ()) -> list[Path]:
@@ -46,10 +46,8 @@ def write_report(records: Sequence[Record], out: Path, skipped: Sequence[str] = 
                 drawn[name] = out / f"{name}.png"
 
     runs = [record for record in records if isinstance(record, Run)]
-    pages = Environment(
-        loader=PackageLoader("scaling.report", "."), autoescape=True, undefined=StrictUndefined
-    )
-    page = pages.get_template("page.html").render(
+    page = render(
+        "page.html",
         version=__version__,
         runs=runs,
         curves=curves,
