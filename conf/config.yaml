@@ -1,6 +1,8 @@
-# Every setting and its default. docs/settings.md describes them.
+# Every setting and its default, with the files that it includes. docs/settings.md describes them.
 defaults:
   - _self_
+  - roofline
+  - tune
   - model: gpt-tiny
   - device: auto
 

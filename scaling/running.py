@@ -31,6 +31,7 @@ BENCHMARKS = {
     "collectives": "scaling.bench.collectives",
     "links": "scaling.bench.links",
     "mig": "scaling.bench.mig",
+    "roofline": "scaling.bench.roofline",
     "script": "scaling.metering.hosted",
     "train": "scaling.bench.training",
 }

@@ -1,6 +1,7 @@
 """The `scaling` command. Each subcommand is the `command` of the module with its name."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import click
@@ -9,14 +10,28 @@ from scaling import __version__
 from scaling.errors import UsageError
 from scaling.messages import say
 
-COMMANDS = ["study", "show", "report", "compare", "doctor", "topo", "upload", "bundle"]
+COMMANDS = [
+    "study",
+    "tune",
+    "show",
+    "report",
+    "compare",
+    "doctor",
+    "predict",
+    "cost",
+    "topo",
+    "metrics",
+    "upload",
+    "files",
+    "bundle",
+]
 
 
 class _Commands(click.Group):
     """Imports only the command that was asked for, so that `show` never waits for matplotlib."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return COMMANDS
+        return [name for name in COMMANDS if find_spec(f"scaling.cli.{name}")]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         return import_module(f"scaling.cli.{cmd_name}").command if cmd_name in COMMANDS else None

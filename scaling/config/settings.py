@@ -4,9 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     PlainValidator,
     PositiveFloat,
@@ -14,6 +12,9 @@ from pydantic import (
     model_validator,
 )
 
+from scaling.config.roofline import Roofline
+from scaling.config.section import Section
+from scaling.config.tune import Tune
 from scaling.records.units import parse_rate, parse_size
 
 
@@ -56,12 +57,6 @@ Op = Literal[
     "sendrecv",
 ]
 Group = Annotated[str | int, PlainValidator(_checked_group)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False
-    )
 
 
 class Sizes(Section):
@@ -224,6 +219,7 @@ class Settings(Section):
     sizes: Sizes
     sampling: Sampling
     links: Links
+    roofline: Roofline
 
     model: Annotated[Model, Field(discriminator="family")]
     command: str | None
@@ -237,6 +233,7 @@ class Settings(Section):
     launcher: Literal["local", "slurm", "kubernetes"]
     study: Study
     acceptance: Acceptance
+    tune: Tune
     slurm: Slurm
     kubernetes: Kubernetes
     emulate: Emulate

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from scaling.records.base import Fields, Importable
 from scaling.records.machine import NcclLog, Topology
+from scaling.records.prediction import Prediction
 from scaling.records.training import Bucket, Communication, GpuUse, Gradient, Straggler
 
 NO_FABRIC = "none"  # the label of one GPU alone; a fabric that is not known is None
@@ -59,6 +60,7 @@ class Run(Importable):
     topology: list[Topology] | None = None
     nccl_log: NcclLog | None = None  # without its connections
     emulation: Emulation | None = None
+    prediction: Prediction | None = None
 
     def varied(self) -> str:
         """The values of the study's axes that the workload does not name already."""
@@ -93,6 +95,7 @@ class Point(Fields):
     algbw_bytes_per_s: float | None
     busbw_bytes_per_s: float | None
     wrong: int | None = None
+    time_range_s: tuple[float, float] | None = None  # of a prediction
     time_interval: float | None = None
     time_p50_s: float | None = None
     time_p95_s: float | None = None
@@ -140,6 +143,7 @@ class Train(Run):
     gradient_bytes: int | None = None
     flops_per_sample: float | None = None
     step_time_s: float | None = None
+    step_time_range_s: tuple[float, float] | None = None  # of a prediction
     samples_per_s: float | None = None
     tokens_per_s: float | None = None
     mfu: float | None = None

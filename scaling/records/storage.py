@@ -17,7 +17,9 @@ from scaling.records.base import FORMAT, Record
 from scaling.records.links import Links
 from scaling.records.machine import NcclLog, Ports, Topology
 from scaling.records.mig import Mig
+from scaling.records.roofline import Roofline
 from scaling.records.runs import Collective, Run, Train
+from scaling.records.tuning import Tuning
 
 RESULT = "result.json"
 CAUSE = "error.txt"
@@ -27,6 +29,8 @@ KINDS: dict[str, type[Record]] = {
     "train": Train,
     "links": Links,
     "mig": Mig,
+    "roofline": Roofline,
+    "tuning": Tuning,
     "topology": Topology,
     "nccl_log": NcclLog,
     "ports": Ports,

@@ -18,7 +18,7 @@ class Part(BaseModel):
 
     model_config = ConfigDict(extra="allow")
 
-    program: Literal["train", "allreduce", "collectives", "links", "mig"] = "train"
+    program: Literal["train", "allreduce", "collectives", "links", "mig", "roofline"] = "train"
     when: list[Situation] | None = None
     axes: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
 

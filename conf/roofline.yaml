@@ -1,0 +1,2 @@
+roofline:
+  seconds: 30

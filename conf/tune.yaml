@@ -1,0 +1,2 @@
+tune:
+  seconds: 600
