@@ -23,6 +23,7 @@ from scaling.report import (
     tables,
 )
 from scaling.report.pages import render
+from scaling.report.sections import sections_of
 
 
 def write_report(records: Sequence[Record], out: Path, skipped: Sequence[str] = ()) -> list[Path]:
@@ -31,7 +32,7 @@ def write_report(records: Sequence[Record], out: Path, skipped: Sequence[str] = 
     curves, found = efficiency_curves(records), sweeps(records)
     replace_text(out / "efficiency.csv", spreadsheet.efficiency_csv(curves))
     paired = [record for record in records if isinstance(record, Links) and record.pairs]
-    drawn = {}
+    drawn, sections = {}, sections_of(records).values()
     with matplotlib.rc_context(style.RC):
         for name, figure in {
             **({"links": heat_map.links(paired)} if paired else {}),
@@ -39,6 +40,7 @@ def write_report(records: Sequence[Record], out: Path, skipped: Sequence[str] = 
             "throughput": figures.throughput(curves),
             "causes": causes_figure.figure(curves),
             "bandwidth": figures.bandwidth(found),
+            **{name: each for section in sections for name, each in section.figures.items()},
         }.items():
             if figure.axes or name in ("efficiency", "bandwidth"):  # those two are always there
                 figure.savefig(out / f"{name}.png")
@@ -50,6 +52,7 @@ def write_report(records: Sequence[Record], out: Path, skipped: Sequence[str] = 
         "page.html",
         version=__version__,
         runs=runs,
+        sections=sections,
         curves=curves,
         images={name: base64.b64encode(path.read_bytes()).decode() for name, path in drawn.items()},
         efficiency=tables.efficiency_tables(curves),
