@@ -18,6 +18,9 @@ def _cancel(*_: object) -> None:
 def main(arguments: list[str]) -> int:
     # A container's first process ignores the signals that it has no handler for.
     signal.signal(signal.SIGTERM, _cancel)
+    if "KUBERNETES_SERVICE_HOST" in os.environ:
+        # A pod's log joins the two streams in pieces of 16 KiB, so a message could tear a result.
+        os.dup2(sys.stdout.fileno(), sys.stderr.fileno())
     programs = list(dict.fromkeys(each for each in arguments if "=" not in each))
     overrides = [each for each in arguments if "=" in each]
     try:

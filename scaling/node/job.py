@@ -161,7 +161,7 @@ class Job:
 
     def _print_results(self) -> list[str]:
         # Slurm's nodes share a file system with their users. A pod's files end with it.
-        lines = [] if self._place.slurm_job else [job_log.marked(run) for run in self._runs]
+        lines = [] if self._place.slurm_job else job_log.marked(self._runs)
         for line in lines:
             print(line, flush=True)
         return lines

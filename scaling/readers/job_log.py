@@ -3,6 +3,7 @@
 import io
 import json
 import re
+from collections.abc import Sequence
 
 from scaling.errors import UsageError
 from scaling.messages import say
@@ -11,7 +12,7 @@ from scaling.records.base import Record
 
 _MARK = "SCALING_RESULT"
 # Anywhere in a line: kubectl may put a pod's name or a time before them.
-_RESULT = re.compile(rf"{_MARK}\s+(?=\{{)")
+_RESULT = re.compile(rf"{_MARK}\s+(\d{{1,9}})\s+(?=\{{)")
 _GREETING = re.compile(r"scaling node \d+ of \d+: ")
 MARKS = [_RESULT.pattern, _GREETING.pattern]
 
@@ -21,24 +22,29 @@ def greeting(index: int, nodes: int, host: str, ranks: str) -> str:
     return f"scaling node {index} of {nodes}: {ranks} on {host}"
 
 
-def marked(record: Record) -> str:
-    return f"{_MARK} {record.model_dump_json()}"
+def marked(records: Sequence[Record]) -> list[str]:
+    """Numbered, since a log's last lines may hold them in another order, or not all of them."""
+    return [f"{_MARK} {place} {each.model_dump_json()}" for place, each in enumerate(records, 1)]
 
 
 def results(text: str, source: str) -> list[Record]:
-    """Each result once, however many nodes printed it."""
-    whole, cut = {}, []
+    """Each result once, however many nodes printed it, in the order of the job's programs."""
+    whole, cut, places = {}, [], set()
     for number, line in enumerate(io.StringIO(text, newline=None), 1):
         if mark := _RESULT.search(line):
+            places.add(place := int(mark[1]))
             try:
                 end = json.JSONDecoder().raw_decode(line, mark.end())[1]
-                whole[line[mark.end() : end]] = f"{source}, line {number},"
+                whole[line[mark.end() : end]] = (place, f"{source}, line {number},")
             except ValueError:
                 cut.append((number, line[mark.end() :].rstrip()))
     for number, start in cut:
         if not any(each.startswith(start) for each in whole):
             say(f"skipped: the result on line {number} of {source} is cut short or damaged")
-    return [record for each, where in whole.items() for record in storage.from_json(each, where)]
+    if len(places) < max(places, default=0):
+        say(f"warning: {source} lacks the job's earlier results: give `kubectl logs` --tail=-1")
+    ordered = sorted(whole, key=lambda each: whole[each][0])
+    return [record for each in ordered for record in storage.from_json(each, whole[each][1])]
 
 
 def read(text: str, source: str) -> list[Record]:

@@ -66,7 +66,8 @@ def test_the_job_runs_and_any_pods_log_has_its_results(kubernetes, tmp_path):
     ]
     assert sorted(rank["node"] for rank in runs[0]["ranks"]) == NODES
     assert shown(kubernetes, pod_name(kubernetes, 1)) == runs
-    assert shown(kubernetes, "--selector=job-name=scaling", "--prefix", "--timestamps") == runs
+    every_pod = ["--selector=job-name=scaling", "--tail=-1", "--prefix", "--timestamps"]
+    assert shown(kubernetes, *every_pod) == runs
     # The pods were granted GPUs that this torch cannot use.
     lines = log.splitlines()
     assert any("this run is on the CPU" in line for line in lines[:5]), log

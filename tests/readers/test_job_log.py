@@ -7,7 +7,7 @@ from scaling.records.runs import Collective, Train
 SWEEP = Collective(origin="measured", world_size=2, workload="a\u2028b", op="all_reduce", id="a")
 TRAIN = Train(origin="measured", world_size=2, workload="gpt", id="b", samples_per_s=12.5)
 GREETING = job_log.greeting(0, 2, "gpu1", "8 ranks")
-LINES = [GREETING, job_log.marked(SWEEP), "# gpt", job_log.marked(SWEEP), job_log.marked(TRAIN)]
+LINES = [GREETING, *job_log.marked([SWEEP]), "# gpt", *job_log.marked([SWEEP, TRAIN])]
 
 
 def read(tmp_path, text):
@@ -28,6 +28,15 @@ def test_a_cut_result_is_named_unless_it_is_whole_elsewhere(tmp_path, capsys):
     assert capsys.readouterr().err == ""
     assert read(tmp_path, "\n".join(LINES)[:-9]) == [SWEEP]
     assert "line 5 of" in capsys.readouterr().err
+
+
+def test_logs_that_begin_in_the_middle_of_a_result(tmp_path, capsys):
+    """`kubectl logs -l` gives each pod's last ten lines, and counts every 16 KiB as one."""
+    tail = [LINES[-2][-40:], LINES[-1]]
+    assert read(tmp_path, "\n".join([*tail, *LINES])) == [SWEEP, TRAIN]
+    assert capsys.readouterr().err == ""
+    assert read(tmp_path, "\n".join(tail)) == [TRAIN]
+    assert "--tail=-1" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
