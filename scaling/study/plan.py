@@ -3,14 +3,15 @@
 import hashlib
 import itertools
 import json
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from scaling.config.assignment import Assignment
-from scaling.config.compose import load_settings
+from scaling.config.compose import changed, load_settings
 from scaling.config.limits import Device
-from scaling.config.overrides import key_of, parsed, written
+from scaling.config.overrides import flattened, key_of, parsed, written
 from scaling.config.settings import Settings
 from scaling.errors import UsageError
 from scaling.files import shipped
@@ -21,12 +22,14 @@ from scaling.study.launchers import launcher_for
 from scaling.study.launchers.base import PlannedRun
 
 PLAN = "plan.json"
+MOST_RUNS = 10_000
 
 # Settings of the study as a whole. They are no part of a run's identity, and are not passed on.
 _STUDY_ONLY = (
     "out",
     "experiment",
     "acceptance",
+    "tune",
     "launcher",
     "study",
     "slurm",
@@ -42,6 +45,7 @@ class Plan:
     name: str
     out: Path
     settings: Settings
+    keys: list[str]  # the settings that there were when the study began
     runs: list[PlannedRun] = field(default_factory=list)
     # For each reason, what it stopped and at which rank counts.
     skipped: dict[str, dict[str, set[int]]] = field(default_factory=dict)
@@ -65,30 +69,44 @@ class Plan:
             }
             for run in self.runs
         ]
-        return json.dumps({"study": self.name, "runs": runs, "skipped": self.skips()}, indent=1)
+        whole = {"study": self.name, "runs": runs, "skipped": self.skips(), "keys": self.keys}
+        return json.dumps(whole, indent=1)
 
 
 def make_plan(overrides: Sequence[str]) -> Plan:
     fixed, axes = _split(overrides)
     settings = load_settings([*fixed, *(values[0] for values in axes.values())])
-    name = new_name(Path(settings.experiment).stem)
-    out = Path(settings.out or f"results/{name}").expanduser()
-    plan = Plan(_earlier_name(out) or name, out, settings)
+    plan = empty_plan(settings, Path(settings.experiment).stem)
+    parts = [
+        (part, _axes_of(part, fixed) | axes)
+        for part in load_experiment(settings.experiment)
+        if not part.when or _situation(settings) in part.when
+    ]
+    _check_size(sum(_size(part, fixed, all_axes) for part, all_axes in parts))
     runs: dict[str, PlannedRun] = {}
-    for part in load_experiment(settings.experiment):
-        if part.when and _situation(settings) not in part.when:
-            continue
-        # What the user typed wins over the experiment, be it a value or an axis.
-        typed = {key_of(each) for each in fixed}
-        own = {key: [written(key, each) for each in part.axes[key]] for key in part.axes}
-        all_axes = {key: values for key, values in own.items() if key not in typed} | axes
+    for part, all_axes in parts:
         for variant in itertools.product(*all_axes.values()):
-            runs |= {run.id: run for run in _runs(plan, part, fixed, variant)}
+            for run in runs_of(plan, part, fixed, variant):
+                runs[run.id] = run
+                _check_size(len(runs))  # an axis may itself vary the repeats or the ranks
     # Every point once before any point twice, so that drift hits all of them alike.
     plan.runs = sorted(runs.values(), key=lambda run: run.assignment.repeat or 0)
     if not plan.runs:
         raise UsageError("\n  ".join(["the study has nothing to run", *plan.skips()]))
     return plan
+
+
+def empty_plan(settings: Settings, stem: str) -> Plan:
+    """With the name of the study that is in `out` already, if there is one."""
+    name, keys = new_name(stem), list(flattened(settings.model_dump()))
+    out = Path(settings.out or f"results/{name}").expanduser()
+    if not (out / PLAN).exists():
+        return Plan(name, out, settings, keys)
+    try:
+        earlier = json.loads((out / PLAN).read_bytes())
+        return Plan(str(earlier["study"]), out, settings, list(earlier.get("keys", keys)))
+    except (ValueError, KeyError, TypeError):
+        raise UsageError(f"{out / PLAN} is not a study's plan: give another out") from None
 
 
 def _split(overrides: Sequence[str]) -> tuple[list[str], Axes]:
@@ -100,17 +118,37 @@ def _split(overrides: Sequence[str]) -> tuple[list[str], Axes]:
         elif key in ("study.ranks", "study.fabrics"):
             raise UsageError(f"{text}: write a list in brackets, as in {key}=[...]")
         else:
-            axes[key] = [f"{key}={value}" for value in override.sweep_string_iterator()]
+            values = itertools.islice(override.sweep_string_iterator(), MOST_RUNS + 1)
+            axes[key] = [f"{key}={value}" for value in values]
+            if not axes[key]:
+                raise UsageError(f"{text} gives no value")
     return fixed, axes
 
 
-def _earlier_name(out: Path) -> str | None:
-    if not (out / PLAN).exists():
-        return None
-    try:
-        return str(json.loads((out / PLAN).read_bytes())["study"])
-    except (ValueError, KeyError, TypeError):
-        raise UsageError(f"{out / PLAN} is not a study's plan: give another out") from None
+def _axes_of(part: Part, fixed: list[str]) -> Axes:
+    """What the user typed wins over the experiment, be it a value or an axis."""
+    typed = {key_of(each) for each in fixed}
+    return {
+        key: [written(key, each) for each in values]
+        for key, values in part.axes.items()
+        if key not in typed
+    }
+
+
+def _size(part: Part, fixed: list[str], axes: Axes) -> int:
+    """Counted from the first variant, since composing the settings of each takes time."""
+    given = [*fixed, *(values[0] for values in axes.values())]
+    settings = load_settings([*part.overrides(), *given])
+    points = len(_points(part.program, settings, given))
+    return math.prod(map(len, axes.values())) * points * settings.study.repeats
+
+
+def _check_size(runs: int) -> None:
+    if runs > MOST_RUNS:
+        raise UsageError(
+            f"a study has at most {MOST_RUNS:,} runs, and this one would have more: give fewer "
+            "values, rank counts or repeats, or split it"
+        )
 
 
 def _situation(settings: Settings) -> Situation:
@@ -123,7 +161,9 @@ def _situation(settings: Settings) -> Situation:
     return "several_gpus" if several else "few_gpus"
 
 
-def _runs(plan: Plan, part: Part, fixed: list[str], variant: Sequence[str]) -> Iterator[PlannedRun]:
+def runs_of(
+    plan: Plan, part: Part, fixed: Sequence[str], variant: Sequence[str] = ()
+) -> Iterator[PlannedRun]:
     overrides = [*part.overrides(), *fixed, *variant]
     settings = load_settings(overrides)
     if settings.emulate.on:
@@ -132,21 +172,20 @@ def _runs(plan: Plan, part: Part, fixed: list[str], variant: Sequence[str]) -> I
     launcher = launcher_for(settings)
     device = launcher.device(settings)  # one that is not there stops the study, and skips nothing
     program = "script" if part.program == "train" and settings.command else part.program
-    counts = settings.study.ranks or _usual_ranks(program, settings)
-    asked = any(key_of(each) == "fabric" for each in [*fixed, *variant])
-    fabrics = [settings.fabric] if asked else settings.study.fabrics or [settings.fabric]
+    points = _points(program, settings, [*fixed, *variant])
     values = {key_of(each): str(parsed(each).value()) for each in variant}
     values.pop("fabric", None)  # a curve is labelled by the fabric that was used
 
     found = []
-    for fabric, ranks in itertools.product(fabrics, counts):
+    for fabric, ranks in points:
         # One real GPU uses no fabric, so its runs are the baseline of them all.
         steered = "auto" if ranks == 1 and not settings.emulate.on else fabric
         try:
-            found.append(_run(program, [*overrides, f"fabric={steered}"], ranks, device))
+            found.append(_run(plan, program, [*overrides, f"fabric={steered}"], ranks, device))
         except UsageError as reason:
             what = [fabric] * (fabric != "auto") + [f"{key}={values[key]}" for key in values]
             plan.skipped.setdefault(str(reason), {}).setdefault(" ".join(what), set()).add(ranks)
+    fabrics, counts = zip(*points, strict=True)
     if "auto" not in fabrics and max(counts) > 1 and all(run.layout.ranks == 1 for run in found):
         return  # no fabric is left for a baseline to serve
     for run in found:
@@ -154,6 +193,14 @@ def _runs(plan: Plan, part: Part, fixed: list[str], variant: Sequence[str]) -> I
             place = {"id": f"{run.id}-{repeat}", "study": plan.name, "repeat": repeat}
             assignment = run.assignment.model_copy(update=place | {"variant": values or None})
             yield replace(run, id=f"{run.id}-{repeat}", assignment=assignment)
+
+
+def _points(program: str, settings: Settings, given: Sequence[str]) -> list[tuple[str, int]]:
+    """Each fabric with each rank count."""
+    counts = settings.study.ranks or _usual_ranks(program, settings)
+    asked = any(key_of(each) == "fabric" for each in given)
+    fabrics = [settings.fabric] if asked else settings.study.fabrics or [settings.fabric]
+    return list(itertools.product(fabrics, counts))
 
 
 def _usual_ranks(program: str, settings: Settings) -> list[int]:
@@ -168,7 +215,7 @@ def _usual_ranks(program: str, settings: Settings) -> list[int]:
     return counts
 
 
-def _run(program: str, overrides: list[str], ranks: int, device: Device) -> PlannedRun:
+def _run(plan: Plan, program: str, overrides: list[str], ranks: int, device: Device) -> PlannedRun:
     """A run with no repeat yet. Its id is the same whenever its settings are."""
     settings = load_settings(overrides)
     if not settings.emulate.on:  # the defaults that the run will take for itself
@@ -180,7 +227,18 @@ def _run(program: str, overrides: list[str], ranks: int, device: Device) -> Plan
     if settings.fabric == "auto":
         latest.pop("fabric", None)
     passed = [each for key, each in latest.items() if key.split(".")[0] not in _STUDY_ONLY]
-    identity = settings.model_dump_json(exclude=set(_STUDY_ONLY)) + f"{layout.nodes}"
-    name = f"{program}-{ranks}r-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
+    name = f"{program}-{ranks}r-{_digest(program, settings, layout.nodes, plan.keys)}"
     assignment = Assignment(emulation=layout.emulation)
     return PlannedRun(name, program, passed, settings, layout, assignment, launcher)
+
+
+def _digest(program: str, settings: Settings, nodes: int, keys: list[str]) -> str:
+    """A setting that is newer than the study counts only where it is not at its default."""
+    ignored = {*_STUDY_ONLY, "roofline"} - {program}
+    counting = {*keys, *changed(settings)}
+    values = {
+        key: value
+        for key, value in flattened(settings.model_dump(exclude=ignored)).items()
+        if key in counting or key.startswith("model.")  # each family has keys of its own
+    }
+    return hashlib.sha256(json.dumps([values, nodes], sort_keys=True).encode()).hexdigest()[:8]

@@ -1,5 +1,9 @@
+import copy
+import json
+
 import pytest
 
+from scaling.config import compose
 from scaling.config.limits import Device
 from scaling.errors import UsageError
 from scaling.hardware import fabrics
@@ -37,6 +41,50 @@ def test_repeats_are_interleaved_and_ids_come_from_the_settings():
     ids = {run.id for run in plan.runs}
     assert ids < {run.id for run in make_plan(["experiment=weak", "out=elsewhere"]).runs}
     assert not ids & {run.id for run in make_plan(["experiment=weak", "seed=1"]).runs}
+
+
+def ids(*overrides):
+    plan = make_plan(["experiment=weak", "study.ranks=[1]", "study.repeats=1", *overrides])
+    return [run.id for run in plan.runs]
+
+
+def test_another_programs_settings_are_no_part_of_an_id():
+    assert ids("tune.seconds=5", "roofline.seconds=5") == ids()
+
+
+def test_a_setting_newer_than_the_study_counts_only_when_it_is_changed(tmp_path, monkeypatch):
+    out = f"out={tmp_path}"
+    earlier = json.loads(make_plan(["experiment=weak"]).to_json())
+    earlier["keys"].remove("train.compile")
+    (tmp_path / "plan.json").write_text(json.dumps(earlier))
+    resumed = ids(out)
+    assert len({*resumed, *ids(out, "train.compile=true"), *ids(out, "model=gpt-micro")}) == 3
+
+    def under_a_release_with(change):
+        def tree(overrides):
+            whole = copy.deepcopy(composed(overrides))
+            return whole | {"train": whole["train"] | change}
+
+        monkeypatch.setattr(compose, "_tree", tree)
+        return ids(out)
+
+    composed = compose._tree
+    assert under_a_release_with({"compile": True}) == resumed
+    assert under_a_release_with({"steps": 31}) != resumed
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["study.repeats=1000000000"],
+        ["seed=range(1000000000)"],
+        ["seed=range(50)", "train.steps=range(1,50)"],
+        ["study.repeats=1,1000000000"],
+    ],
+)
+def test_a_study_that_is_too_large_is_refused(overrides):
+    with pytest.raises(UsageError, match="at most 10,000 runs"):
+        make_plan(["experiment=weak", *overrides])
 
 
 def test_any_override_is_an_axis():
