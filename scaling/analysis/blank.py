@@ -6,6 +6,7 @@ from typing import Any
 from scaling.analysis.workload import (
     collective_workload,
     links_workload,
+    roofline_workload,
     script_workload,
     train_workload,
 )
@@ -15,6 +16,7 @@ from scaling.config.settings import Settings
 from scaling.hardware import catalogue
 from scaling.records.links import Links
 from scaling.records.mig import Mig
+from scaling.records.roofline import Roofline
 from scaling.records.runs import NO_FABRIC, Collective, Run, Train
 
 
@@ -53,6 +55,10 @@ def blank_record(
     if program == "mig":
         workload = train_workload(settings, precision_on(devices[0], settings), ["MIG slices"])
         return Mig(workload=workload, **common | {"fabric": NO_FABRIC})
+    if program == "roofline":
+        return Roofline(
+            workload=roofline_workload(settings, names), **common | {"fabric": NO_FABRIC}
+        )
     if program == "links":
         return Links(workload=links_workload(settings, names), **common)
     return Collective(workload=collective_workload(settings, names), op=settings.op, **common)

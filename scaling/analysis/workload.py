@@ -25,6 +25,10 @@ def links_workload(settings: Settings, devices: Iterable[str | None]) -> str:
     return _line("links", settings, devices, (*_EVERY_RUN, "links."))
 
 
+def roofline_workload(settings: Settings, devices: Iterable[str | None]) -> str:
+    return _line("roofline", settings, devices, ("placement",))
+
+
 def script_workload(settings: Settings, devices: Iterable[str | None]) -> str:
     """The batch is added once the script has stated it."""
     return _line(settings.command or "", settings, devices, _EVERY_RUN)

@@ -1,0 +1,75 @@
+"""A device's ceilings from its points, and what limits each point."""
+
+from collections.abc import Iterable, Sequence
+from statistics import median
+
+from scaling.hardware.catalogue import GpuSpec
+from scaling.records.base import Record
+from scaling.records.roofline import Ceilings, Kernel, Roof, Roofline
+from scaling.records.runs import Run
+
+
+def datasheet(spec: GpuSpec) -> Ceilings:
+    peaks = {precision: spec.peak_flops_per_s(precision) for precision in spec.tflops}
+    return Ceilings(flops_per_s=peaks, memory_bytes_per_s=spec.memory_bytes_per_s)
+
+
+def sum_up(roof: Roof, points: Sequence[Kernel]) -> None:
+    """Raise `roof` to the best of its points, and say what bounds each."""
+    for point in points:
+        if point.test == "launch":
+            roof.launch_s = point.time_s
+        elif point.test == "memory" and point.bytes_per_s:
+            roof.memory_bytes_per_s = max(point.bytes_per_s, roof.memory_bytes_per_s or 0)
+        elif point.test == "matmul" and point.precision and point.flops_per_s:
+            best = roof.flops_per_s.get(point.precision, 0)
+            roof.flops_per_s[point.precision] = max(point.flops_per_s, best)
+    roof.ridge_flops_per_byte = {
+        precision: ridge for precision in roof.flops_per_s if (ridge := roof.ridge(precision))
+    }
+    for point in points:
+        point.bound = bound(point, roof)
+
+
+def bound(point: Kernel, roof: Roof) -> str | None:
+    """The ceiling that by itself would make the call take longest."""
+    peak = roof.flops_per_s.get(point.precision or "")
+    if not (point.flops and point.time_s and peak and roof.memory_bytes_per_s and roof.launch_s):
+        return None
+    least_s = {
+        "launch": point.launches * roof.launch_s,
+        "memory": point.moved_bytes / roof.memory_bytes_per_s,
+        "compute": point.flops / peak,
+    }
+    return max(least_s, key=least_s.__getitem__)
+
+
+def measured_ceilings(
+    records: Iterable[Record], device_name: str, threads: int | None = None
+) -> Ceilings | None:
+    """The median over every measured device of that name. A CPU's `threads` must match too."""
+    roofs = [
+        roof
+        for record in records
+        if isinstance(record, Roofline) and record.status != "failed" and not record.oversubscribed
+        for roof in record.roofs
+        if roof.device_name == device_name and roof.threads in (None, threads)
+    ]
+    precisions = dict.fromkeys(precision for roof in roofs for precision in roof.flops_per_s)
+    peaks = {
+        precision: median(filter(None, (roof.flops_per_s.get(precision) for roof in roofs)))
+        for precision in precisions
+    }
+    memory = [roof.memory_bytes_per_s for roof in roofs if roof.memory_bytes_per_s]
+    if not peaks and not memory:
+        return None
+    return Ceilings(flops_per_s=peaks, memory_bytes_per_s=median(memory) if memory else None)
+
+
+def ceilings_under(run: Run, records: Iterable[Record]) -> Ceilings | None:
+    """What one rank of `run` had to compute with, if all its ranks had the same."""
+    kinds = {(rank.device_name, rank.threads) for rank in run.ranks or []}
+    if len(kinds) != 1 or (run.emulation and run.emulation.gpu):
+        return None
+    name, threads = kinds.pop()
+    return measured_ceilings(records, name, threads) if name else None
