@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table as RichTable
 
 UNKNOWN = "n/a"
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 def cell(value: float | None, spec: str = "", scale: float = 1) -> str:
@@ -17,7 +18,18 @@ def cell(value: float | None, spec: str = "", scale: float = 1) -> str:
 
 def plain(text: str) -> str:
     """Without the control characters that a terminal would act on."""
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", text)
+    return _CONTROL.sub(" ", text)
+
+
+def some(lines: Sequence[str], most: int = 12) -> list[str]:
+    """The first few, where a large cluster would fill screens with them."""
+    more = len(lines) - most
+    return [*lines[:most], f"and {more:,} more, which --json lists"] if more > 1 else list(lines)
+
+
+def print_lines(lines: Sequence[str]) -> None:
+    if lines:
+        print(plain("\n".join(lines)), flush=True)
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> None:
