@@ -20,7 +20,7 @@ from scaling.config.overrides import flattened, key_of, parsed, written
 from scaling.config.settings import Settings
 from scaling.errors import UsageError
 from scaling.files import shipped
-from scaling.records.secrets import looks_secret
+from scaling.records.secrets import keys_in, looks_secret
 
 _GROUPS = ("model", "device")
 
@@ -29,8 +29,10 @@ def load_settings(overrides: Sequence[str]) -> Settings:
     """Of two overrides with one key, the later wins."""
     model = tuple(_checked(each) for each in overrides if key_of(each) == "model")[-1:]
     latest = {key_of(each): _checked(each, model) for each in overrides}
+    tree = _tree(tuple(latest.values()))
+    _refuse_keys(latest, tree)
     try:
-        return Settings.model_validate(_tree(tuple(latest.values())))
+        return Settings.model_validate(tree)
     except ValidationError as error:
         first = error.errors()[0]
         parts = [part for part in first["loc"] if isinstance(part, str)]
@@ -40,6 +42,17 @@ def load_settings(overrides: Sequence[str]) -> Settings:
         given = key if isinstance(first["input"], dict) else f"{key}={first['input']}"
         hint = f", as in {key}=[{first['input']}]" if first["type"] == "list_type" else ""
         raise UsageError(f"{given}: {reason}{hint}") from None
+
+
+def _refuse_keys(overrides: dict[str, str], tree: dict[str, Any]) -> None:
+    """A shell puts a key into a command, and Hydra's ${oc.env:NAME} into any setting."""
+    for key, value in flattened(tree).items():
+        open_to_keys = key == "command" or "${" in overrides.get(key, "")
+        if open_to_keys and (names := keys_in(str(value))):
+            raise UsageError(
+                f"{key} holds the value of {names[0]}, which would be saved in the result: "
+                "leave it in the environment, where a script can read it"
+            )
 
 
 def changed(settings: Settings) -> dict[str, Any]:
