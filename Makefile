@@ -12,7 +12,7 @@ study: .venv/installed
 	$(BIN)/scaling study $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 test-gpu: .venv/installed-dev
 	$(BIN)/pytest -m gpu $(ARGS)

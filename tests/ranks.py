@@ -3,10 +3,12 @@
 import json
 import multiprocessing
 import os
+import secrets
 import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -58,9 +60,11 @@ class Outcome:
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below those that the kernel hands out, so that no test beside this one takes it meanwhile."""
+    while True:
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port := 10000 + secrets.randbelow(10000)))
+            return port
 
 
 def launch(folder, ranks, program, *overrides, plant=None, device="cpu", variables=None):

@@ -22,7 +22,6 @@ COMMANDS = [
     "topo",
     "metrics",
     "upload",
-    "files",
     "bundle",
 ]
 
