@@ -1,0 +1,178 @@
+"""The curves that a collective's prediction may rest on, and which of them belong together."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from pathlib import Path
+from statistics import fmean, median
+
+import numpy as np
+
+from scaling.analysis.grouping import grouped
+from scaling.analysis.prediction.algorithms import Shape
+from scaling.analysis.sweep import series
+from scaling.errors import UsageError
+from scaling.messages import counted
+from scaling.records.base import Record
+from scaling.records.runs import Collective, Point, Run
+from scaling.records.units import format_size
+
+_OTHER_CLUSTER = 1.5  # two files of one shape that differ by more are not repeats
+
+
+@dataclass(frozen=True)
+class Curve:
+    """Mean time by size at one number of ranks and nodes."""
+
+    runs: list[Collective]
+    shape: Shape
+    points: list[Point]  # the first of each size
+    times_s: list[float]
+
+    @property
+    def sizes(self) -> list[int]:
+        return [point.size_bytes for point in self.points]
+
+    def within(self, size_bytes: float) -> float:
+        """Linear between measured sizes, and level beyond them."""
+        return float(np.interp(size_bytes, self.sizes, self.times_s))
+
+    def described(self) -> str:
+        first, last = format_size(self.sizes[0]), format_size(self.sizes[-1])
+        sizes = first if first == last else f"{first} to {last}"
+        return f"{self.runs[0].origin} {self.runs[0].op} at {named(self.runs[0])}, {sizes}"
+
+
+def named(run: Run) -> str:
+    nodes = f" on {counted(run.nodes, 'node')}" if run.nodes else ""
+    source = f" ({Path(run.source).name})" if run.source else ""
+    return f"{counted(run.world_size or 0, 'rank')}{nodes}{source}"
+
+
+def verified(run: Collective) -> list[Point]:
+    """Of the run's first curve. A run that failed in any other way than by wrong data has none."""
+    if run.status == "failed" and not (run.failed_checks or any(p.wrong for p in run.points)):
+        return []
+    # Once a run has failed its check, a point with no verdict of its own has not verified.
+    good = (0,) if run.status == "failed" else (0, None)
+    first = next(iter(series(run.points).values()), [])
+    return [each for each in first if each.size_bytes and each.time_s and each.wrong in good]
+
+
+def families(records: Iterable[Record], op: str | None) -> tuple[list[list[Curve]], list[str]]:
+    """The curves of each op, workload and fabric, smallest first; and warnings."""
+    given = [
+        each
+        for each in records
+        if isinstance(each, Collective) and each.origin != "predicted"
+        if op is None or each.op in (op, None)
+    ]
+    reasons = [_unusable(run) for run in given]
+    runs = [run for run, reason in zip(given, reasons, strict=True) if not reason]
+    left_out = list(dict.fromkeys(filter(None, reasons)))
+    if given and not runs:
+        raise UsageError(
+            f"no curve to predict from: {'; '.join(left_out)}. Add a run of scaling.collectives "
+            "or a whole nccl-tests log, with two ranks or more"
+        )
+    _one_hardware(runs)
+    found = []
+    for same_op in grouped(runs, lambda run: run.op):
+        workloads = grouped(same_op, lambda run: (run.workload, run.varied(), run.origin))
+        _comparable(workloads)
+        found += [_curves(own) for workload in workloads for own in _by_fabric(workload)]
+    warnings = [f"left out: {reason}" for reason in left_out]
+    return found, warnings + [_partly_wrong(run) for run in runs if run.status == "failed"]
+
+
+def _unusable(run: Collective) -> str | None:
+    name = Path(run.source).name if run.source else f"the run at {named(run)}"
+    if run.world_size == 1:
+        return f"{name} has one rank, which uses no link"
+    if not verified(run):
+        return f"{name} has a run with no point that verified"
+    if run.op is None:
+        return f"{name} does not say which collective it ran"
+    if not (run.world_size and run.nodes):
+        return f"{name} has no device list, so its ranks and nodes are not known"
+    if (group := verified(run)[0].group) not in (None, "world"):
+        return f"{name} ran in several groups at once ({group})"
+    return None
+
+
+def _partly_wrong(run: Collective) -> str:
+    used = counted(len(verified(run)), "point")
+    return f"the run at {named(run)} had wrong data: only its {used} that verified are used"
+
+
+def _one_hardware(runs: Sequence[Collective]) -> None:
+    kinds = {run.workload.rpartition(", on ")[2]: run for run in runs}
+    if len(kinds) > 1:
+        listed = "; ".join(f"{kind} at {named(run)}" for kind, run in kinds.items())
+        raise UsageError(
+            f"the curves are of mixed hardware: {listed}. Give the paths of one kind, and add a "
+            "measurement on that kind at each other scale"
+        )
+
+
+def _comparable(workloads: list[list[Collective]]) -> None:
+    """Several workloads are each predicted, unless they look like the pieces of one series."""
+    scales = [frozenset((run.world_size, run.nodes) for run in runs) for runs in workloads]
+    if len(set(scales)) > 1 and min(map(len, scales)) == 1:
+        ordered = sorted(zip(scales, workloads, strict=True), key=lambda each: -len(each[0]))
+        (most, kept), *others = ordered
+        odd = next(runs[0] for scale, runs in reversed(others) if scale != most)
+        raise UsageError(
+            f"the curves are of mixed workloads: {_what(kept[0])} at {named(kept[0])}, but "
+            f"{_what(odd)} at {named(odd)}. Leave one out, or add a measurement of the first "
+            f"at {counted(odd.world_size or 0, 'rank')}"
+        )
+
+
+def _what(run: Collective) -> str:
+    return f"{run.origin} '{', '.join(filter(None, [run.workload, run.varied()]))}'"
+
+
+def _by_fabric(runs: list[Collective]) -> list[list[Collective]]:
+    """A network's curves go with those inside a node, if there is only one fabric there."""
+    inside, across = (_fabrics([run for run in runs if (run.nodes == 1) == one]) for one in (1, 0))
+    if len(inside) == 1 and across:
+        return [inside[0] + own for own in across]
+    return inside + across
+
+
+def _fabrics(runs: list[Collective]) -> list[list[Collective]]:
+    """A log without debug lines has no label, and may be of the same fabric as one with them."""
+    several = len({run.fabric for run in runs} - {None}) > 1
+    return grouped(runs, lambda run: several and run.fabric)
+
+
+def _curves(runs: list[Collective]) -> list[Curve]:
+    curves = []
+    for repeats in grouped(runs, lambda run: (run.world_size, run.nodes)):
+        for one, other in combinations(map(_curve, grouped(repeats, lambda run: run.source)), 2):
+            _same_cluster(one, other)
+        curves.append(_curve(repeats))
+    return sorted(curves, key=lambda curve: curve.shape)
+
+
+def _curve(runs: list[Collective]) -> Curve:
+    points = sorted((each for run in runs for each in verified(run)), key=lambda p: p.size_bytes)
+    by_size = grouped(points, lambda point: point.size_bytes)
+    return Curve(
+        runs,
+        Shape(runs[0].world_size or 0, runs[0].nodes or 0),
+        [same[0] for same in by_size],
+        [fmean(point.time_s or 0 for point in same) for same in by_size],
+    )
+
+
+def _same_cluster(one: Curve, other: Curve) -> None:
+    shared = [size for size in one.sizes if other.sizes[0] <= size <= other.sizes[-1]]
+    ratio = median([one.within(size) / other.within(size) for size in shared[-3:]] or [1])
+    if (ratio := max(ratio, 1 / ratio)) > _OTHER_CLUSTER:
+        raise UsageError(
+            f"the curves are of mixed hardware or fabrics: {named(one.runs[0])} and "
+            f"{named(other.runs[0])} differ {ratio:.1f} times at their largest sizes. Give the "
+            "paths of one cluster, and add a measurement on that one at each other scale"
+        )
