@@ -8,3 +8,6 @@ class Prediction(Fields):
     assumed: list[str]
     from_ranks: list[int] | None = None  # of the runs that it was fitted to, which cannot check it
     samples_per_s_range: tuple[float, float] | None = None
+    baseline_ranks: int | None = None  # what a training run's efficiency is against
+    baseline_samples_per_s: float | None = None
+    mig_profile: str | None = None  # the smallest slice that would hold one rank alone
