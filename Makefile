@@ -26,7 +26,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	shellcheck .ci/run launch/*.sh slurm/*.sh tests/cluster/*.sh
+	shellcheck .ci/run benchmarks/*.sh launch/*.sh slurm/*.sh tests/cluster/*.sh
 
 image:
 	@test -n '$(IMAGE)' || { echo 'error: name the image, as in' \
