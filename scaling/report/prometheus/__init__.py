@@ -1,0 +1,1 @@
+"""Results as Prometheus metrics: what they are (`gauges`), and where they go (`delivery`)."""
