@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from scaling.errors import UsageError
 from scaling.files import shipped
 
-_JOB_FILES = ("launch", "slurm", "k8s")
+_JOB_FILES = ("launch", "slurm", "k8s", "monitoring")
 _GLIBC_MINORS = range(17, 32)  # up to Ubuntu 20.04's, the oldest under a supported torch image
 
 

@@ -36,6 +36,8 @@ patches:
                 env:
                   - name: SCALING_PUSHGATEWAY
                     value: http://pushgateway.monitoring:9091  # name yours
+                  - name: SCALING_PUSHGATEWAY_JOB
+                    value: scaling-nightly
                   # Each night's Job has a new name, and its pods are named after it.
                   - name: JOB_NAME
                     valueFrom:

@@ -24,7 +24,7 @@ from scaling.messages import say
     help="The nodes' processor.",
 )
 def command(folder: Path, python: str | None, machine: str) -> None:
-    """Write the Slurm and Kubernetes files into FOLDER.
+    """Write the Slurm, Kubernetes and monitoring files into FOLDER.
 
     With --python, FOLDER then runs in a stock PyTorch image, with no build and no internet.
     """

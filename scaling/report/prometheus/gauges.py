@@ -17,6 +17,7 @@ from scaling.analysis.sweep import series, summarise
 from scaling.errors import UsageError
 from scaling.records.base import Record
 from scaling.records.links import Links
+from scaling.records.roofline import Roofline
 from scaling.records.runs import Collective, Run, Train
 
 Labels = dict[str, object]
@@ -35,6 +36,8 @@ HELP = {
     "train_efficiency_ratio": "Scaling efficiency, where 1 is perfect",
     "links_slowest_pair_bytes_per_second": "The bandwidth of the slowest pair on a path",
     "links_slowest_matmul_flops_per_second": "The matmul speed of the slowest rank",
+    "roofline_flops_per_second": "A device's compute ceiling",
+    "roofline_memory_bytes_per_second": "A device's memory bandwidth",
 }
 
 
@@ -137,6 +140,12 @@ def _speeds(runs: list[Run]) -> Iterator[Reading]:
                 yield "links_slowest_pair_bytes_per_second", labels | {"path": pairs[0].path}, least
             if run.matmul_flops_per_s:
                 yield "links_slowest_matmul_flops_per_second", labels, min(run.matmul_flops_per_s)
+        elif isinstance(run, Roofline):
+            for roof in run.roofs:
+                own = labels | roof.model_dump(include={"rank", "device", "device_name", "threads"})
+                yield "roofline_memory_bytes_per_second", own, roof.memory_bytes_per_s
+                for precision, speed in roof.flops_per_s.items():
+                    yield "roofline_flops_per_second", own | {"precision": precision}, speed
 
 
 def _efficiency(runs: list[Run]) -> Iterator[Reading]:
