@@ -1,5 +1,6 @@
 """A job's way through its programs. Node 0 leads: it starts each one, and has the last word."""
 
+import os
 import time
 from collections.abc import Sequence
 from multiprocessing.connection import Connection, wait
@@ -77,9 +78,18 @@ class Job:
         return 0
 
     def lead(self) -> int:
-        self._others = peers.gather(self._place)
         stem = f"job-{self._place.slurm_job}" if self._place.slurm_job else "job"
         out = Path(self._settings.out or f"results/{storage.new_name(stem)}").expanduser()
+        try:
+            status = self._run_all(out)
+        finally:
+            pushed = self._push()
+        if self._runs and not Assignment.received().study:
+            self._report(out)
+        return status or int(not pushed)
+
+    def _run_all(self, out: Path) -> int:
+        self._others = peers.gather(self._place)
         status = 0
         try:
             for program in self._programs:
@@ -87,8 +97,6 @@ class Job:
                     break
         finally:
             self._tell(Order(results=self._print_results()))
-        if self._runs and not Assignment.received().study:
-            self._report(out)
         return status
 
     def _run(self, program: str, folder: Path) -> int:
@@ -151,9 +159,12 @@ class Job:
         for record in storage.load(path) if path.exists() else []:
             if isinstance(record, Run):
                 return record
-        # The ranks ended before they had written anything.
+        return self._blank(program)  # the ranks ended before they had written anything
+
+    def _blank(self, program: str) -> Run:
         settings = load_settings([*self._overrides, f"device={self._device}"])
-        size = self._count + sum(each.ranks for each in self._others.values())
+        others = sum(each.ranks for each in self._others.values())
+        size = self._count + (others or self._count * (self._place.nodes - 1))
         device = devices.describe(torch.device(self._device))
         run = blank_record(program, settings, Assignment.received(), [device], size)
         run.id, run.nodes = run.id or storage.new_name(program), self._place.nodes
@@ -165,6 +176,22 @@ class Job:
         for line in lines:
             print(line, flush=True)
         return lines
+
+    def _push(self) -> bool:
+        """A program that never started is pushed too, as not ended well. False if that fails."""
+        url = os.environ.get("SCALING_PUSHGATEWAY")
+        if not url or Assignment.received().study:  # a study's runs would replace each other
+            return True
+        from scaling.report.prometheus import delivery, gauges
+
+        try:
+            runs = [*self._runs, *map(self._blank, self._programs[len(self._runs) :])]
+            name = os.environ.get("SCALING_PUSHGATEWAY_JOB") or delivery.JOB
+            delivery.push(gauges.registry_of(runs), url, name)
+        except UsageError as error:
+            say(f"error: {error}")
+            return False
+        return True
 
     def _report(self, out: Path) -> None:
         from scaling.report.writer import write_report  # only node 0 need wait for matplotlib
