@@ -12,6 +12,7 @@ from scaling.records.bandwidth import BUS_FACTORS
 
 RINGS = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce")
 BASE_S = 6.6e-6
+USUAL_NODE = 8  # GPUs, where no measurement shows how many a node holds
 _TREE_SHARE = 0.92  # of a ring's bandwidth
 
 
@@ -22,6 +23,10 @@ class Shape(NamedTuple):
     @property
     def per_node(self) -> int:
         return math.ceil(self.ranks / self.nodes)
+
+    def doublings_to(self, other: "Shape") -> float:
+        ratios = other.nodes / self.nodes, other.ranks * self.nodes / (self.ranks * other.nodes)
+        return sum(abs(math.log2(ratio)) for ratio in ratios)
 
 
 class _Protocol(NamedTuple):
@@ -42,18 +47,25 @@ _GLOO = (_Protocol(1, (BASE_S, BASE_S), None),)
 class Route(NamedTuple):
     """One way to run a collective."""
 
-    name: str
     hops_s: float
     load: float  # bytes through the slowest link, for each byte of the message
+    tree: bool = False
 
     def time_s(self, latency_s: float, wire_s: float) -> float:
-        """A tree is a pipeline that has to fill. With the best chunk size, that adds twice the
-        geometric mean of the two times (Sanders, Speck and Traeff's two-tree bound)."""
-        filling_s = 2 * math.sqrt(latency_s * wire_s) if self.name == "tree" else 0
-        return latency_s + wire_s + filling_s
+        """A tree is a pipeline that has to fill. In k chunks it takes about (1 + k / depth) times
+        the latency plus (1 + depth / k) times the wire time, and the best k gives this."""
+        if self.tree:
+            return (math.sqrt(latency_s) + math.sqrt(wire_s)) ** 2
+        return latency_s + wire_s
+
+    def wire_s(self, latency_s: float, time_s: float) -> float:
+        """The inverse of time_s."""
+        if self.tree:
+            return max(0, math.sqrt(time_s) - math.sqrt(latency_s)) ** 2
+        return max(0, time_s - latency_s)
 
 
-def load(op: str, shape: Shape) -> float:
+def _load(op: str, shape: Shape) -> float:
     """Bytes that one rank's slowest link carries, for each byte of the message."""
     if op in RINGS or op == "sendrecv" or shape.nodes == 1:
         return BUS_FACTORS[op](shape.ranks)
@@ -64,14 +76,21 @@ def routes(op: str, shape: Shape, backend: str | None) -> Iterator[Route]:
     ranks, nodes = shape
     for protocol in _GLOO if backend == "gloo" else _NCCL:
         inside_s, between_s = protocol.ring_hop_s
-        carried = load(op, shape) / protocol.share
+        carried = _load(op, shape) / protocol.share
         if op not in RINGS:
             peers = 1 if op == "sendrecv" else ranks - 1
-            yield Route("direct", peers * inside_s + (nodes > 1) * between_s, carried)
+            yield Route(peers * inside_s + (nodes > 1) * between_s, carried)
             continue
         laps = 2 if op == "all_reduce" else 1
-        yield Route("ring", laps * ((ranks - nodes) * inside_s + (nodes - 1) * between_s), carried)
+        yield Route(laps * ((ranks - nodes) * inside_s + (nodes - 1) * between_s), carried)
         if op == "all_reduce" and protocol.tree_hop_s and nodes > 1:
             inside_s, between_s = protocol.tree_hop_s
             up_s = (shape.per_node - 1) * inside_s + math.ceil(math.log2(nodes)) * between_s
-            yield Route("tree", 2 * up_s, 2 / (_TREE_SHARE * protocol.share))
+            yield Route(2 * up_s, 2 / (_TREE_SHARE * protocol.share), tree=True)
+
+
+def sharing(op: str) -> tuple[float, float]:
+    """The power of the ranks in a node that a network's time grows with: where each rank brings
+    a port, and where they share the node's. Rings spread over ports; all_to_all has every rank
+    send its own bytes; the rest go through one rank."""
+    return (-1, 0) if op in RINGS else (0, 1) if op == "all_to_all" else (0, 0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations
 from pathlib import Path
 from statistics import fmean, median
@@ -30,8 +31,20 @@ class Curve:
     times_s: list[float]
 
     @property
+    def op(self) -> str:
+        return self.runs[0].op or ""
+
+    @cached_property
     def sizes(self) -> list[int]:
         return [point.size_bytes for point in self.points]
+
+    @cached_property
+    def latency_s(self) -> float | None:
+        """From the smallest sizes, if their bytes account for little of their time."""
+        s_per_byte = self.times_s[-1] / self.sizes[-1]
+        smallest = zip(self.sizes[:3], self.times_s, strict=False)
+        bound = [time_s for size, time_s in smallest if size * s_per_byte < time_s / 5]
+        return median(bound) if bound else None
 
     def within(self, size_bytes: float) -> float:
         """Linear between measured sizes, and level beyond them."""
