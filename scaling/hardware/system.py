@@ -11,7 +11,7 @@ from typing import Literal
 
 from scaling.hardware.sysfs import text
 from scaling.records.machine import UNLIMITED, System
-from scaling.records.secrets import looks_secret
+from scaling.records.secrets import looks_secret, withheld
 
 _SHM = Path("/dev/shm")
 
@@ -35,7 +35,7 @@ def nccl_settings(site_file: Path, variables: Mapping[str, str]) -> dict[str, st
     written = f"{text(site_file)}\n{text(Path(own_file))}"
     settings = dict(re.findall(r"^(\w+)=(.*)", written, re.MULTILINE)) | dict(variables)
     return {
-        name: value
+        name: withheld(value)
         for name, value in sorted(settings.items())
         if name.startswith("NCCL_") and not looks_secret(name)
     }
