@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from statistics import fmean, stdev
 from typing import Any, Literal
 
 from scaling.analysis.grouping import grouped
@@ -94,7 +93,7 @@ def _guessed_spread(
     run: Run, samples: Sequence[float], latency_share: float = 0, unsampled: float = 0
 ) -> float:
     on_cpu = run.backend == "gloo" and not run.emulation  # emulated links keep their own pace
-    own = stdev(samples) / fmean(samples) if len(samples) > 1 else unsampled
+    own = math.sqrt(Mean.of(samples).relative_variance * len(samples)) if samples[1:] else unsampled
     least = _LEAST_SPREAD_ON_CPU if on_cpu else _LEAST_SPREAD
     return math.hypot(max(own, least), _SPREAD_OF_LATENCY * min(1, latency_share))
 
@@ -158,13 +157,16 @@ def _matched(
 
 def _names(points: list[_Timing]) -> list[str]:
     """Each point's name has the details that set it apart from others of its kind and size."""
-    alike = {each[0].what: each for each in grouped(points, lambda point: point.what)}
+    values: dict[tuple[str, int], set[Any]] = {}
+    for point in points:
+        for at, (_, value) in enumerate(point.details):
+            values.setdefault((point.what, at), set()).add(value)
     names = []
     for point in points:
         telling = [
             f"{label} {value}".strip()
             for at, (label, value) in enumerate(point.details)
-            if value and any(other.details[at][1] != value for other in alike[point.what])
+            if value and len(values[point.what, at]) > 1
         ]
         names.append(", ".join([point.what.partition(" (")[0], *telling]))
     return names

@@ -1,6 +1,7 @@
 """scaling compare"""
 
 import json
+import math
 import sys
 from collections import Counter
 from dataclasses import asdict
@@ -13,7 +14,10 @@ from scaling.errors import UsageError
 from scaling.readers import paths
 from scaling.records.runs import Run
 from scaling.records.units import format_time
-from scaling.report.console import plain, print_table
+from scaling.report.console import print_lines, print_table
+
+_MOST_POINTS = 200  # that are all listed
+_LISTED = 20  # of each verdict, where there are more
 
 
 @click.command()
@@ -75,15 +79,34 @@ def _notes(found: Comparison, unwell: list[Run]) -> list[str]:
 
 def _print(found: Comparison, different: list[Difference], notes: list[str]) -> None:
     headers = ["point", "verdict", "before", "after", "time", "interval", "launches"]
-    print_table(headers, map(_row, found.changes), left=2)
+    shown = _telling(found.changes)
+    print_table(headers, map(_row, shown), left=2)
+    if len(shown) < len(found.changes):
+        print(f"These are the largest changes of {len(found.changes):,} points: --json lists all.")
     if different:
         print()
-        rows = [[each.name, ", ".join(each.before), ", ".join(each.after)] for each in different]
+        rows = [[each.name, _values(each.before), _values(each.after)] for each in different]
         print_table(["what differs", "before", "after"], rows, left=3)
     verdicts = Counter(change.verdict for change in found.changes)
     print("\n" + ", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common()))
-    for note in notes:
-        print(plain(note))
+    print_lines(notes)
+
+
+def _telling(changes: list[Change]) -> list[Change]:
+    if len(changes) <= _MOST_POINTS:
+        return changes
+    largest = sorted(changes, key=lambda change: -abs(math.log(change.time_ratio)))
+    return [
+        change
+        for verdict in ("slower", "faster", "inconclusive")
+        for change in [each for each in largest if each.verdict == verdict][:_LISTED]
+    ] or largest[:_LISTED]
+
+
+def _values(values: list[str]) -> str:
+    """A thousand ranks' hosts do not fit in a cell."""
+    text = ", ".join(values)
+    return text if len(text) <= 100 else f"{text[:80]}... (--json has all)"
 
 
 def _row(change: Change) -> list[str]:

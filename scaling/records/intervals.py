@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean, variance
+from statistics import fmean
 from typing import Self
 
 
@@ -16,7 +16,9 @@ class Mean:
     @classmethod
     def of(cls, values: Sequence[float]) -> Self:
         mean = fmean(values)
-        return cls(mean, variance(values) / len(values) / mean**2, len(values) - 1)
+        # Not statistics.variance, whose exact fractions take seconds over a large run's samples.
+        squares = math.fsum((value / mean - 1) ** 2 for value in values) if mean else 0
+        return cls(mean, squares / (len(values) - 1) / len(values), len(values) - 1)
 
 
 def relative_half_width(values: Sequence[float]) -> float | None:

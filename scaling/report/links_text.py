@@ -7,6 +7,7 @@ from scaling.analysis.links import shares
 from scaling.messages import counted
 from scaling.records.links import Links, Pair
 from scaling.records.units import format_bandwidth, format_time
+from scaling.report.console import some
 
 _LARGEST_MATRIX = 16
 
@@ -31,7 +32,10 @@ def lines_of(run: Links) -> list[str]:
 def verdict_of(run: Links) -> list[str]:
     if run.suspects is None:
         return []
-    lines = [f"SLOW: {suspect.message}" for suspect in run.suspects]
+    lines = []
+    for alike in grouped(run.suspects, lambda suspect: suspect.kind):
+        alike.sort(key=lambda suspect: suspect.share)
+        lines += [f"SLOW: {text}" for text in some([suspect.message for suspect in alike])]
     if alone := len(run.pairs) - len(shares(run.pairs)):
         lines.append(f"Not judged: {counted(alone, 'pair')} with no like pair to compare with.")
     if run.oversubscribed:

@@ -4,7 +4,7 @@ from scaling.messages import counted
 from scaling.records.base import Importable
 from scaling.records.machine import NcclLog, Ports
 from scaling.records.units import format_rate
-from scaling.report.console import UNKNOWN, cell, plain, print_table
+from scaling.report.console import UNKNOWN, cell, plain, print_table, some
 
 
 def provenance(record: Importable) -> str:
@@ -51,5 +51,5 @@ def print_nccl_log(record: NcclLog) -> None:
     lines = [f"# NCCL's log, {provenance(record)}"]
     lines += [f"{name:<24}{value or UNKNOWN}" for name, value in facts.items()]
     lines += [f"{'Setting':<24}{name}={value}" for name, value in record.variables.items()]
-    lines += [f"{'NCCL says':<24}{each}" for each in record.remarks + record.warnings]
+    lines += [f"{'NCCL says':<24}{each}" for each in some(record.remarks) + some(record.warnings)]
     print(plain("\n".join(lines)))
