@@ -11,7 +11,8 @@ SIZES = [2**power for power in (24, 26, 28, 30)]
 
 
 def read(text, source="pasted"):
-    return formats.read(io.BytesIO(text.encode() if isinstance(text, str) else text), source)
+    data = text.encode() if isinstance(text, str) else text
+    return list(formats.read(io.BytesIO(data), source))
 
 
 def opening(nodes=1, gpus=8, name=H100, program=None):

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import compress
-from statistics import fmean, median
+from operator import attrgetter
+from statistics import median
 
-from scaling.analysis.grouping import grouped
 from scaling.records.base import Record
 from scaling.records.runs import Collective, Point
 
 _SMALL_BYTES = 1024
+_PLACES = {True: "in place", False: "out of place", None: None}
+_curve_of = attrgetter("group", "in_place", "dtype", "reduction", "root")
 
 
 @dataclass(frozen=True)
@@ -51,20 +53,22 @@ def scatter(points: Sequence[Point]) -> float:
 
 def series(points: Sequence[Point]) -> dict[str, list[Point]]:
     """The curves in one run, named by what tells them apart: groups, for one, are not averaged."""
-    parts = [
-        (
-            point.group,
-            {True: "in place", False: "out of place", None: None}[point.in_place],
-            point.dtype,
-            point.reduction,
-            None if point.root is None else f"root {point.root}",
+    curves = list(map(_curve_of, points))
+    names = {
+        (group, in_place, dtype, reduction, root): (
+            group,
+            _PLACES[in_place],
+            dtype,
+            reduction,
+            None if root is None else f"root {root}",
         )
-        for point in points
-    ]
-    differs = [len(set(values)) > 1 for values in zip(*parts, strict=True)]
+        for group, in_place, dtype, reduction, root in set(curves)
+    }
+    differs = [len(set(values)) > 1 for values in zip(*names.values(), strict=True)]
+    told = {curve: ", ".join(filter(None, compress(own, differs))) for curve, own in names.items()}
     found: dict[str, list[Point]] = {}
-    for point, own in zip(points, parts, strict=True):
-        found.setdefault(", ".join(filter(None, compress(own, differs))), []).append(point)
+    for point, curve in zip(points, curves, strict=True):
+        found.setdefault(told[curve], []).append(point)
     return found
 
 
@@ -77,33 +81,76 @@ class Sweep:
 
 
 def sweeps(records: Iterable[Record]) -> list[Sweep]:
-    """From every point that verified, in runs that ended well or were cut short."""
-    runs = [each for each in records if isinstance(each, Collective) and each.status != "failed"]
-    runs.sort(key=lambda run: (run.origin != "measured", run.workload, run.world_size or 0))
-    found = []
-    for repeats in grouped(runs, _setting):
-        points = [each for run in repeats for each in run.points if each.time_s and not each.wrong]
-        points.sort(key=lambda point: point.size_bytes)
-        for name, own in series(points).items():
-            means = [_mean(same) for same in grouped(own, lambda point: point.size_bytes)]
-            found.append(Sweep(repeats[0], name, len(repeats), means))
-    return found
+    tally = Tally()
+    for record in records:
+        tally.add(record)
+    return tally.sweeps()
+
+
+@dataclass(slots=True)
+class _Sum:
+    first: Point
+    time_s: float = 0
+    count: int = 0
+
+    def mean(self) -> Point:
+        """Times are averaged, and the bandwidths follow from the mean time."""
+        first, time_s = self.first, self.time_s / self.count
+        if self.count == 1:
+            return first
+        scale = (first.time_s or 0) / time_s
+        return first.model_copy(
+            update={
+                "time_s": time_s,
+                "algbw_bytes_per_s": first.algbw_bytes_per_s and first.algbw_bytes_per_s * scale,
+                "busbw_bytes_per_s": first.busbw_bytes_per_s and first.busbw_bytes_per_s * scale,
+            }
+        )
+
+
+@dataclass
+class _Repeats:
+    first: Collective
+    count: int = 0
+    sums: dict[tuple[object, ...], _Sum] = field(default_factory=dict)
+
+
+class Tally:
+    """Joins repeats as they come, and keeps only the first of each."""
+
+    def __init__(self) -> None:
+        self._settings: dict[tuple[object, ...], _Repeats] = {}
+
+    def add(self, run: Record) -> None:
+        """Every point that verified counts, in a run that ended well or was cut short."""
+        if not isinstance(run, Collective) or run.status == "failed":
+            return
+        repeats = self._settings.setdefault(_setting(run), _Repeats(run))
+        repeats.count += 1
+        for point in run.points:
+            if point.time_s and not point.wrong:
+                key = point.size_bytes, _curve_of(point)
+                if not (total := repeats.sums.get(key)):
+                    total = repeats.sums[key] = _Sum(point)
+                total.time_s += point.time_s
+                total.count += 1
+
+    def sweeps(self) -> list[Sweep]:
+        found = []
+        for repeats in self._settings.values():
+            means = [total.mean() for total in repeats.sums.values()]
+            means.sort(key=lambda point: point.size_bytes)
+            found += [
+                Sweep(repeats.first, name, repeats.count, own)
+                for name, own in series(means).items()
+            ]
+        found.sort(
+            key=lambda s: (s.run.origin != "measured", s.run.workload, s.run.world_size or 0)
+        )
+        return found
 
 
 def _setting(run: Collective) -> tuple[object, ...]:
     # Nothing says that two files, or two sets of hosts in one, are of the same cluster.
     where = run.source and (run.source, frozenset(rank.host for rank in run.ranks or []))
     return run.workload, run.varied(), run.origin, run.fabric, run.world_size, run.nodes, where
-
-
-def _mean(points: list[Point]) -> Point:
-    """Times are averaged, and the bandwidths follow from the mean time."""
-    first, time_s = points[0], fmean(point.time_s or 0 for point in points)
-    scale = (first.time_s or 0) / time_s
-    return first.model_copy(
-        update={
-            "time_s": time_s,
-            "algbw_bytes_per_s": first.algbw_bytes_per_s and first.algbw_bytes_per_s * scale,
-            "busbw_bytes_per_s": first.busbw_bytes_per_s and first.busbw_bytes_per_s * scale,
-        }
-    )

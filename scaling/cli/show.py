@@ -1,11 +1,18 @@
 """scaling show"""
 
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable
+from itertools import chain
+
 import click
 
 from scaling.cli.options import json_option, paths_argument
 from scaling.readers import paths
-from scaling.records.storage import to_json
-from scaling.report import spreadsheet, tables
+from scaling.records.storage import json_pieces
+from scaling.report import spreadsheet
+from scaling.report.listing import print_records
 
 
 @click.command()
@@ -20,10 +27,19 @@ def command(given: tuple[str, ...], as_json: bool, as_csv: bool) -> None:
     """
     if as_json and as_csv:
         raise click.UsageError("give --json or --csv, not both")
-    records = paths.read(given)
+    records = paths.stream(given)
     if as_json:
-        print(to_json(records))
+        _print_whole(chain(json_pieces(records), "\n"))
     elif as_csv:
-        print(spreadsheet.runs_csv(records), end="")
+        _print_whole(spreadsheet.runs_csv(records))
     else:
-        tables.print_records(records)
+        print_records(records)
+
+
+def _print_whole(pieces: Iterable[str]) -> None:
+    """A program reads this, so it gets nothing if a later path is refused."""
+    with tempfile.SpooledTemporaryFile(2**24) as kept:
+        for piece in pieces:
+            kept.write(piece.encode())
+        kept.seek(0)
+        shutil.copyfileobj(kept, sys.stdout.buffer)

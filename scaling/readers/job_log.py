@@ -36,7 +36,7 @@ def results(text: str, source: str) -> list[Record]:
             try:
                 end = json.JSONDecoder().raw_decode(line, mark.end())[1]
                 whole[line[mark.end() : end]] = (place, f"{source}, line {number},")
-            except ValueError:
+            except (ValueError, RecursionError):
                 cut.append((number, line[mark.end() :].rstrip()))
     for number, start in cut:
         if not any(each.startswith(start) for each in whole):

@@ -10,7 +10,7 @@ from functools import lru_cache
 
 from scaling.readers.text import uncoloured
 from scaling.records.machine import Connection, NcclLog, NetDevice
-from scaling.records.secrets import looks_secret
+from scaling.records.secrets import looks_secret, withheld
 
 # Where a message stops: at the next one's "host:pid:thread [gpu]", if that cut in.
 INTRUDER = re.compile(r"\S*:\d+:\d+ \[\d+\]|NCCL (?:INFO|WARN)")
@@ -90,8 +90,24 @@ class Reader:
         if ("WARN" in line or "Watchdog" in line) and (found := WARNING.search(line)):
             _quote(log.warnings, found[1] or found[2])
 
+    def add(self, later: "Reader") -> None:
+        """As if this had been fed the other's lines too."""
+        log, other = self._log, later._log
+        self._channels |= later._channels
+        self._device_lists |= later._device_lists
+        self._networks |= later._networks
+        log.variables |= other.variables | log.variables
+        log.nvls = log.nvls if other.nvls is None else log.nvls or other.nvls
+        log.nccl_version = log.nccl_version or other.nccl_version
+        log.provider = log.provider or other.provider
+        log.world_size = max(log.world_size or 0, other.world_size or 0) or None
+        log.nodes = max(log.nodes or 0, other.nodes or 0) or None
+        for quoted, more in (log.remarks, other.remarks), (log.warnings, other.warnings):
+            for message in more:
+                _quote(quoted, message)
+
     def record(self) -> NcclLog:
-        log = self._log
+        log = self._log.model_copy(deep=True)
         log.connections = _without_spliced(list(self._channels.values()), self._networks)
         log.transports = sorted({each.transport for each in log.connections})
         log.gdrdma = any(each.gdrdma for each in log.connections) if log.connections else None
@@ -165,4 +181,4 @@ def _devices(network: str, listed: str) -> Iterator[NetDevice]:
 def _note_variable(log: NcclLog, name: str, value: str) -> None:
     if not looks_secret(name) and not INTRUDER.search(value):
         # NCCL puts a full stop after a number.
-        log.variables.setdefault(name, re.sub(r"^(-?\d+)\.$", r"\1", value))
+        log.variables.setdefault(name, withheld(re.sub(r"^(-?\d+)\.$", r"\1", value)))

@@ -1,6 +1,5 @@
 """The paths that reading commands take: a file, a folder, or - for standard input."""
 
-import shutil
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -10,35 +9,43 @@ from typing import IO
 from scaling.errors import UsageError
 from scaling.messages import say
 from scaling.readers import formats
-from scaling.records import storage
+from scaling.records import limits, storage
 from scaling.records.base import Record
 
 _STUDY = "plan.json"
 
 
 def read(paths: Iterable[str | Path]) -> list[Record]:
+    return list(stream(paths))
+
+
+def stream(paths: Iterable[str | Path]) -> Iterator[Record]:
     """A file or a run that is given twice, or a run that was copied, counts once."""
-    seen: set[Path] = set()
-    records = [record for path in paths for record in _read(path, seen)]
-    unique = {
-        (getattr(each, "id", None) or index, getattr(each, "started", None)): each
-        for index, each in enumerate(records)
-    }
-    return list(unique.values())
+    files: set[Path] = set()
+    runs = set()
+    for record in (each for path in paths for each in _read(path, files)):
+        if name := getattr(record, "id", None):
+            run = str(name), str(getattr(record, "started", None))
+            if run in runs:
+                continue
+            runs.add(run)
+        yield record
 
 
-def _read(given: str | Path, seen: set[Path]) -> list[Record]:
+def _read(given: str | Path, seen: set[Path]) -> Iterator[Record]:
     if given == "-":
-        return _stream(sys.stdin.buffer, "standard input")
+        return _piped(sys.stdin.buffer, "standard input")
     path = Path(given)
     if not path.exists():
         raise UsageError(f"{path} does not exist")
-    if not path.is_dir():
-        return _file(path, seen)
-    records, readable = [], False
+    return _folder(path, seen) if path.is_dir() else _file(path, seen)
+
+
+def _folder(path: Path, seen: set[Path]) -> Iterator[Record]:
+    readable = False
     for file in _files_in(path):
         try:
-            records += _file(file, seen)
+            yield from _file(file, seen)
             readable = True
         except formats.UnknownFormat as error:
             say(f"skipped: {error.brief}")
@@ -46,7 +53,6 @@ def _read(given: str | Path, seen: set[Path]) -> list[Record]:
             say(f"skipped: {error}")
     if not readable:
         raise formats.UnknownFormat(str(path), "holds no results, and no other file that is read")
-    return records
 
 
 def _files_in(folder: Path) -> Iterator[Path]:
@@ -65,18 +71,19 @@ def _files_in(folder: Path) -> Iterator[Path]:
             yield each
 
 
-def _file(path: Path, seen: set[Path]) -> list[Record]:
+def _file(path: Path, seen: set[Path]) -> Iterator[Record]:
     if path.resolve() in seen:
-        return []
+        return
     seen.add(path.resolve())
     if path.name == storage.RESULT:
-        return storage.load(path)
+        yield from storage.load(path)
+        return
     with path.open("rb") as file:
-        return formats.read(file, str(path)) if file.seekable() else _stream(file, str(path))
+        yield from (formats.read if file.seekable() else _piped)(file, str(path))
 
 
-def _stream(stream: IO[bytes], source: str) -> list[Record]:
+def _piped(file: IO[bytes], source: str) -> Iterator[Record]:
     with tempfile.TemporaryFile() as kept:
-        shutil.copyfileobj(stream, kept)
+        kept.writelines(limits.TEXT.chunks(file, source))
         kept.seek(0)
-        return formats.read(kept, source)
+        yield from formats.read(kept, source)

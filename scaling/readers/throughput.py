@@ -1,7 +1,7 @@
 """A table of training throughput by GPU count."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from itertools import islice
 from typing import Literal
@@ -34,6 +34,9 @@ _WORDS = {
 _COLUMNS = {"throughput": "throughput", **_COUNTS, **_WORDS}
 _SUMMARIES = ("total", "totals", "grand total", "sum", "average", "mean")
 _BRACKETS = re.compile(r"[(\[](.*)[)\]]")
+_MOST_LINES = 100_000
+
+_Counts = dict[Hashable, set[int]]  # the GPU counts that have each of _Row.batches
 
 
 @dataclass(frozen=True)
@@ -56,8 +59,10 @@ class _Row:
         )
 
     @property
-    def family(self) -> tuple[object, ...]:
-        return tuple(value for name, value in self.words.items() if name != "interconnect")
+    def batches(self) -> tuple[Hashable, Hashable]:
+        """What it shares with the other rows of a weak curve, and with those of a strong one."""
+        family = tuple(value for name, value in self.words.items() if name != "interconnect")
+        return (family, "weak", self.batch), (family, "strong", self.global_batch)
 
 
 def read(lines: Iterable[str], source: str) -> list[Record]:
@@ -65,15 +70,22 @@ def read(lines: Iterable[str], source: str) -> list[Record]:
     start = list(islice(lines, 50))
     if not find_sheet(start, source, _is_header):
         return []
-    sheet = find_sheet([*start, *lines], source, _is_header)
+    whole = [*start, *islice(lines, _MOST_LINES + 1 - len(start))]
+    if len(whole) > _MOST_LINES:
+        raise UsageError(
+            f"{source} is over the limit of {_MOST_LINES:,} lines for a table: "
+            "give a row for each run, not for each step"
+        )
+    sheet = find_sheet(whole, source, _is_header)
     rows, lost = _rows(sheet) if sheet else ([], [])
     if not rows:
         why = "".join(f" ({each})" for each in unreadable(lost))
         raise UsageError(f"{source} has no row with a number of gpus and a throughput{why}")
-    families: dict[object, list[_Row]] = {}
+    counts: _Counts = {}
     for row in rows:
-        families.setdefault(row.family, []).append(row)
-    records = [_record(row, _scaling(row, families[row.family]), source) for row in rows]
+        for batch in row.batches:
+            counts.setdefault(batch, set()).add(row.gpus)
+    records = [_record(row, _scaling(row, counts), source) for row in rows]
     records[0].warnings += unreadable(lost) + _repeats(records, rows)
     return list(records)
 
@@ -130,16 +142,14 @@ def _count(cell: str) -> int | None:
     return int(values[0]) if values else None
 
 
-def _scaling(row: _Row, family: list[_Row]) -> Literal["weak", "strong"]:
+def _scaling(row: _Row, counts: _Counts) -> Literal["weak", "strong"]:
     """Strong where it is the global batch, and not each GPU's, that other counts share."""
     if said := re.search(r"\b(strong|weak)\b", row.words["scaling"].lower()):
         return "strong" if said[1] == "strong" else "weak"
     if row.batch is None:
         return "strong" if "strong scaling" in row.words["model"].lower() else "weak"
-    others = [each for each in family if each.gpus != row.gpus]
-    if any(each.batch == row.batch for each in others):
-        return "weak"
-    return "strong" if any(each.global_batch == row.global_batch for each in others) else "weak"
+    weak, strong = (len(counts[batch]) > 1 for batch in row.batches)
+    return "strong" if strong and not weak else "weak"
 
 
 def _record(row: _Row, scaling: Literal["weak", "strong"], source: str) -> Train:

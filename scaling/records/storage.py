@@ -1,17 +1,18 @@
 """Records to and from JSON."""
 
-import json
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import pydantic_core
 from pydantic import ValidationError
 
 from scaling.errors import UsageError
 from scaling.files import replace_text
+from scaling.records import limits
 from scaling.records.acceptance import Acceptance
 from scaling.records.base import FORMAT, Record
 from scaling.records.links import Links
@@ -61,13 +62,23 @@ def claim(record: Record, folder: Path) -> str | None:
 
 
 def to_json(records: Iterable[Record]) -> str:
-    return json.dumps({"records": [each.model_dump(mode="json") for each in records]}, indent=1)
+    return "".join(json_pieces(records))
+
+
+def json_pieces(records: Iterable[Record]) -> Iterator[str]:
+    """One record at a time, so that they need not all be held."""
+    yield '{"records": ['
+    for index, record in enumerate(records):
+        yield ",\n" if index else "\n"
+        yield record.model_dump_json(indent=1)
+    yield "\n]}"
 
 
 def from_json(text: str | bytes, source: str) -> list[Record]:
     """The records of a result file, or of what a command printed with --json."""
     try:
-        data = json.loads(text)
+        # Unlike json.loads, it refuses what could not be written again: very deep nesting, for one.
+        data = pydantic_core.from_json(text, allow_inf_nan=False)
     except ValueError as error:
         raise UsageError(f"{source} is not a whole result: {error}") from None
     listed = data.get("records") if isinstance(data, dict) else None
@@ -107,6 +118,7 @@ def cause_in(folder: Path) -> str | None:
 
 
 def load(path: Path) -> list[Record]:
+    limits.JSON.check(path.stat().st_size, str(path))
     records = from_json(path.read_bytes(), str(path))
     cause = cause_in(path.parent) if path.name == RESULT else None
     for record in records:

@@ -24,7 +24,7 @@ PROGRAM = re.compile(
 _ROUNDING = 0.005e9  # bandwidths are printed to two decimals
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Row:
     size: int
     count: int

@@ -8,6 +8,11 @@ from scaling.readers.text import unreadable
 from scaling.records.machine import NcclLog
 from scaling.records.runs import NO_FABRIC, Collective, Point, Rank
 
+MOST_ROWS = 10_000  # of one record, so that a soak test (-N) takes no more memory than a sweep
+
+# A third quicker than Point(...), which counts in a log of a million rows.
+_point = Point.__pydantic_validator__.validate_python
+
 
 @dataclass
 class Printed:
@@ -22,6 +27,8 @@ class Printed:
     failed_checks: int | None = None  # from the footer, so None in a run that was cut off
     error: str | None = None
     log: NcclLog | None = None
+    part: int = 1  # of a run with more than MOST_ROWS
+    continued: bool = False  # in a next part
 
     def add_rank(self, rank: int, group: int, host: str, device: int, name: str) -> None:
         self.ranks.append(Rank(rank=rank, host=host, device=f"cuda:{device}", device_name=name))
@@ -64,14 +71,14 @@ def _copies(run: Printed) -> list[Collective]:
 def _record(run: Printed, op: str | None, rows: list[Row]) -> Collective:
     size = _world_size(run)
     nodes = len({each.host for each in run.ranks}) if size else None
-    group = _group(run)
-    points = [_point(run, op, row, group) for row in rows]
-    wrong = run.failed_checks or sum(bool(row.wrong or row.wrong_in_place) for row in run.rows)
+    points = _points(run, op, rows)
+    wrong = run.failed_checks or sum(1 for row in run.rows if row.wrong or row.wrong_in_place)
+    cut_off = run.failed_checks is None and not run.continued
     error = run.error or (f"wrong data in {counted(wrong, 'check')}" if wrong else None)
     return Collective(
         origin="imported",
-        status="failed" if error else "partial" if run.failed_checks is None else "ok",
-        error=error or ("the log ends before the run does" if run.failed_checks is None else None),
+        status="failed" if error else "partial" if cut_off else "ok",
+        error=error or ("the log ends before the run does" if cut_off else None),
         world_size=size,
         nodes=nodes,
         ranks=run.ranks or None,
@@ -95,6 +102,8 @@ def _world_size(run: Printed) -> int | None:
 
 def _doubts(run: Printed, op: str | None, size: int | None) -> list[str]:
     doubts = []
+    if run.continued or run.part > 1:
+        doubts.append(f"part {run.part} of a run that is read {MOST_ROWS:,} rows at a time")
     if op is None and run.rows:
         doubts.append("the log does not name its collective, and its numbers fit more than one")
     if size is None and run.rows:
@@ -116,26 +125,31 @@ def _group(run: Printed) -> str:
     return f"{len(groups)} groups"
 
 
-def _point(run: Printed, op: str | None, row: Row, group: str) -> Point:
-    alone = len(run.ranks) == 1 and run.ranks[0].rank == 0
-    # Until 2022 a row gave its largest rounding error, and only the footer a verdict.
-    passed = 0 if row.checked and run.failed_checks == 0 else None
+def _points(run: Printed, op: str | None, rows: list[Row]) -> list[Point]:
+    """The rows are of one curve."""
+    if not rows:
+        return []
+    first, alone = rows[0], len(run.ranks) == 1 and run.ranks[0].rank == 0
     mode = "graph" if "graph" in run.options else "pipelined"
-    return Point(
-        size_bytes=row.size,
-        count=row.count,
-        dtype=DTYPES[row.dtype][0] if row.dtype in DTYPES else row.dtype,
-        reduction=None if op == "sendrecv" else row.reduction,  # it prints a sum that it never does
-        root=row.root,
-        mode="blocking" if "blocking" in run.options else mode,
-        group=group,
-        in_place=False,
-        time_s=row.time_s,
-        algbw_bytes_per_s=None if alone else row.algbw,
-        busbw_bytes_per_s=None if alone else row.busbw,
-        wrong=passed if row.wrong is None else row.wrong,
-        calls_per_sample=run.calls,
-    )
+    fields: dict[str, object] = {
+        "dtype": DTYPES[first.dtype][0] if first.dtype in DTYPES else first.dtype,
+        "reduction": None if op == "sendrecv" else first.reduction,  # it prints a sum, never done
+        "root": first.root,
+        "mode": "blocking" if "blocking" in run.options else mode,
+        "group": _group(run),
+        "in_place": False,
+        "calls_per_sample": run.calls,
+    }
+    points = []
+    for row in rows:
+        fields["size_bytes"], fields["count"], fields["time_s"] = row.size, row.count, row.time_s
+        fields["algbw_bytes_per_s"] = None if alone else row.algbw
+        fields["busbw_bytes_per_s"] = None if alone else row.busbw
+        # Until 2022 a row gave its largest rounding error, and only the footer a verdict.
+        passed = row.wrong is None and row.checked and run.failed_checks == 0
+        fields["wrong"] = 0 if passed else row.wrong
+        points.append(_point(fields))
+    return points
 
 
 def _workload(run: Printed, op: str | None, points: list[Point]) -> str:
