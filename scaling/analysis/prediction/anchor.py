@@ -99,7 +99,7 @@ class Anchor:
         if self.drift is None:  # one curve does not show how much of its latency is hops
             latency_s = self.ideal_s(0, shape)
             grown = abs(math.log(latency_s / self.ideal_s(0, self.shape)))
-            doubt *= math.exp(grown / 2 * min(1, latency_s / time_s))
+            doubt *= math.exp(grown / 4 * min(1, latency_s / time_s))
         return Estimate(time_s, low_s / doubt / _FASTER**away, high_s * doubt * _SLOWER**away)
 
     def _slowed(self, shape: Shape) -> tuple[float, float, float]:

@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import combinations
 from pathlib import Path
 from statistics import fmean, median
+from typing import TypeVar
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from scaling.messages import counted
 from scaling.records.base import Record
 from scaling.records.runs import Collective, Point, Run
 from scaling.records.units import format_size
+
+R = TypeVar("R", bound=Run)
 
 _OTHER_CLUSTER = 1.5  # two files of one shape that differ by more are not repeats
 
@@ -93,7 +96,7 @@ def families(records: Iterable[Record], op: str | None) -> tuple[list[list[Curve
     for same_op in grouped(runs, lambda run: run.op):
         workloads = grouped(same_op, lambda run: (run.workload, run.varied(), run.origin))
         _comparable(workloads)
-        found += [_curves(own) for workload in workloads for own in _by_fabric(workload)]
+        found += [_curves(own) for workload in workloads for own in by_fabric(workload)]
     warnings = [f"left out: {reason}" for reason in left_out]
     return found, warnings + [_partly_wrong(run) for run in runs if run.status == "failed"]
 
@@ -146,15 +149,16 @@ def _what(run: Collective) -> str:
     return f"{run.origin} '{', '.join(filter(None, [run.workload, run.varied()]))}'"
 
 
-def _by_fabric(runs: list[Collective]) -> list[list[Collective]]:
-    """A network's curves go with those inside a node, if there is only one fabric there."""
-    inside, across = (_fabrics([run for run in runs if (run.nodes == 1) == one]) for one in (1, 0))
-    if len(inside) == 1 and across:
-        return [inside[0] + own for own in across]
-    return inside + across
+def by_fabric(runs: list[R]) -> list[list[R]]:
+    """One rank goes with every fabric, and so do the runs in one node if they have only one."""
+    alone = [run for run in runs if run.world_size == 1]
+    inside = _fabrics([run for run in runs if run.world_size != 1 and (run.nodes or 1) == 1])
+    across = _fabrics([run for run in runs if (run.nodes or 1) > 1])
+    found = [inside[0] + own for own in across] if len(inside) == 1 and across else inside + across
+    return [alone + own for own in found or [[]]]
 
 
-def _fabrics(runs: list[Collective]) -> list[list[Collective]]:
+def _fabrics(runs: list[R]) -> list[list[R]]:
     """A log without debug lines has no label, and may be of the same fabric as one with them."""
     several = len({run.fabric for run in runs} - {None}) > 1
     return grouped(runs, lambda run: several and run.fabric)
