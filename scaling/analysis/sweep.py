@@ -1,13 +1,15 @@
 """Size sweeps: repeats joined into curves, and the three numbers that sum one up."""
 
 import math
-from collections.abc import Iterable, Sequence
+from array import array
+from collections.abc import Iterable, MutableSequence, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 from operator import attrgetter
-from statistics import median
+from statistics import fmean, median
 
 from scaling.records.base import Record
+from scaling.records.intervals import relative_half_width
 from scaling.records.runs import Collective, Point
 
 _SMALL_BYTES = 1024
@@ -88,20 +90,20 @@ def sweeps(records: Iterable[Record]) -> list[Sweep]:
 
 
 @dataclass(slots=True)
-class _Sum:
+class _Timed:
     first: Point
-    time_s: float = 0
-    count: int = 0
+    times_s: MutableSequence[float]
 
-    def mean(self) -> Point:
+    def mean(self, interval: bool) -> Point:
         """Times are averaged, and the bandwidths follow from the mean time."""
-        first, time_s = self.first, self.time_s / self.count
-        if self.count == 1:
+        first, time_s = self.first, fmean(self.times_s)
+        if len(self.times_s) == 1:
             return first
         scale = (first.time_s or 0) / time_s
         return first.model_copy(
             update={
                 "time_s": time_s,
+                "time_interval": relative_half_width(self.times_s) if interval else None,
                 "algbw_bytes_per_s": first.algbw_bytes_per_s and first.algbw_bytes_per_s * scale,
                 "busbw_bytes_per_s": first.busbw_bytes_per_s and first.busbw_bytes_per_s * scale,
             }
@@ -112,7 +114,7 @@ class _Sum:
 class _Repeats:
     first: Collective
     count: int = 0
-    sums: dict[tuple[object, ...], _Sum] = field(default_factory=dict)
+    timed: dict[tuple[object, ...], _Timed] = field(default_factory=dict)
 
 
 class Tally:
@@ -130,15 +132,15 @@ class Tally:
         for point in run.points:
             if point.time_s and not point.wrong:
                 key = point.size_bytes, _curve_of(point)
-                if not (total := repeats.sums.get(key)):
-                    total = repeats.sums[key] = _Sum(point)
-                total.time_s += point.time_s
-                total.count += 1
+                if not (same := repeats.timed.get(key)):
+                    same = repeats.timed[key] = _Timed(point, array("d"))
+                same.times_s.append(point.time_s)
 
-    def sweeps(self) -> list[Sweep]:
+    def sweeps(self, intervals: bool = True) -> list[Sweep]:
+        """Intervals over the repeats need scipy, whose import is a third of `show`'s time."""
         found = []
         for repeats in self._settings.values():
-            means = [total.mean() for total in repeats.sums.values()]
+            means = [same.mean(intervals) for same in repeats.timed.values()]
             means.sort(key=lambda point: point.size_bytes)
             found += [
                 Sweep(repeats.first, name, repeats.count, own)

@@ -40,7 +40,7 @@ def print_records(records: Iterable[Record]) -> None:
             names = ", ".join(some([_name(each) for each in others]))
             print_lines([f"\nThe same {first.kind} as {_name(first)}: {names}"])
     if rows or runs > 1:
-        for table in tables.bandwidth_tables(tally.sweeps()):
+        for table in tables.bandwidth_tables(tally.sweeps(intervals=False)):
             table.print()
         tables.print_summary(kept)
     print_lines([f"warning: {warning}" for row in rows for warning in row.warnings])

@@ -121,8 +121,10 @@ def facts_of(run: Collective) -> dict[str, str]:
     facts = {}
     if len({point.group for point in run.points}) > _MOST_GROUPS:
         names = sorted(found, key=lambda name: found[name].peak_busbw_bytes_per_s or 0)
-        facts[f"{len(names)} curves"] = "the slowest, the median and the fastest; --csv has all"
-        chosen = [*names[: _MOST_GROUPS // 2 + 1], names[(len(names) - 1) // 2], names[-1]]
+        facts[f"{len(names)} curves"] = (
+            "the five slowest, the median and the fastest; --csv has all"
+        )
+        chosen = [*names[:5], names[(len(names) - 1) // 2], names[-1]]
         found = {name: found[name] for name in chosen}
     for name, summary in found.items():
         latency = format_time(summary.latency_s) if summary.latency_s else UNKNOWN
