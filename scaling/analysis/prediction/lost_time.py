@@ -22,6 +22,7 @@ _DOUBT, _FASTER, _SLOWER = 1.02, 1.01, 1.03  # the last two for each doubling aw
 class Step(NamedTuple):
     ranks: int
     time_s: float  # in any unit, so long as all steps share it
+    crosses_nodes: bool
 
 
 def step_time(baseline: Step, alike: Sequence[Step], ranks: int, strong: bool) -> Estimate:
@@ -36,6 +37,9 @@ def step_time(baseline: Step, alike: Sequence[Step], ranks: int, strong: bool) -
     compute_s = nearest.time_s - exposed_s
     ring_s = min(exposed_s / _LAST, exposed_s + _HIDES * compute_s)
 
+    def level(count: int) -> float:
+        return compute_s * work(count) + exposed_s
+
     def by_ring(count: int) -> float:
         own_s, there_s = compute_s * work(count), ring_s * _RING(count) / _RING(nearest.ranks)
         return own_s + max(_LAST * there_s, there_s - _HIDES * own_s)
@@ -45,13 +49,21 @@ def step_time(baseline: Step, alike: Sequence[Step], ranks: int, strong: bool) -
         # Between two measured scales, the ring's misses at both are shared out.
         misses = [step.time_s / by_ring(step.ranks) for step in alike]
         time_s *= float(np.interp(math.log(ranks), np.log([s.ranks for s in alike]), misses))
-    elif others and ranks > nearest.ranks:
+    elif ranks > nearest.ranks:
+        # Part of a loss is DDP's own fixed cost, and inside a node often most of it. So only half
+        # of the ring's growth counts there, or wherever two scales do not show that it grows.
+        grows, recurring_s = nearest.crosses_nodes, 0.0
+        if others:
+            before = others[0]
+            grows = before.time_s < (level(before.ranks) + by_ring(before.ranks)) / 2
+            unexplained_s = max(0, by_ring(before.ranks) - before.time_s)
+            recurring_s = unexplained_s / math.log2(nearest.ranks / before.ranks)
+        time_s = time_s if grows else (time_s + level(ranks)) / 2
         # Such as waiting for the slowest rank, which is in proportion to the compute.
-        unexplained_s = max(0, by_ring(others[0].ranks) - others[0].time_s) * work(ranks)
-        time_s += unexplained_s * away / math.log2(nearest.ranks / others[0].ranks)
+        time_s += recurring_s * away * work(ranks)
 
     # From no more loss than was measured, to twice the growth.
-    low_s, high_s = sorted([time_s, compute_s * work(ranks) + exposed_s])
+    low_s, high_s = sorted([time_s, level(ranks)])
     return Estimate(
         time_s, low_s / _DOUBT / _FASTER**away, (2 * high_s - low_s) * _DOUBT * _SLOWER**away
     )

@@ -34,7 +34,7 @@ class _Row:
     @property
     def step(self) -> Step:
         """For a batch of one sample, since a table may not state its batch."""
-        return Step(self.ranks, _batch(self.run, self.ranks) / self.samples_per_s)
+        return Step(self.ranks, _batch(self.run, self.ranks) / self.samples_per_s, self.crosses)
 
 
 def _batch(run: Train, ranks: int) -> int:
