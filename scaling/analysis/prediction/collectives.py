@@ -67,8 +67,9 @@ class Model:
         if nearest.shape == shape:
             return ["the measured curve at this scale holds"]
         where = f"{counted(shape.per_node, 'rank')} in each of {nodes} nodes"
+        where = where if nodes > 1 else f"all {ranks} ranks in one node"
         return [
-            f"{where if nodes > 1 else f'all {ranks} ranks in one node'}, linked like those measured",
+            f"{where}, linked like those measured",
             _algorithm(nearest, shape),
             *_trends(nearest, shape),
         ]

@@ -56,6 +56,19 @@ def mean_absolute(checks: Iterable[Check]) -> float:
     return fmean(abs(each.error) for each in checks)
 
 
+def by_size(checks: Iterable[Check]) -> dict[str, list[Check]]:
+    """Latency, the switch between algorithms and bandwidth are missed for different reasons."""
+
+    def sizes(check: Check) -> str:
+        if check.size_bytes is None:
+            return ""
+        if check.size_bytes <= 64 << 10:
+            return "up to 64 KiB"
+        return "from 16 MiB" if check.size_bytes >= (1 - _SAME_SIZE) * 2**24 else "64 KiB to 16 MiB"
+
+    return {sizes(same[0]): same for same in grouped(checks, sizes)}
+
+
 def rate_range(run: Train) -> tuple[float, float] | None:
     """A predicted throughput's range. A table with no batch gives one, though no step time."""
     if run.step_time_range_s and run.step_time_s and run.samples_per_s:
@@ -89,7 +102,7 @@ def _same_point(predicted: Run, real: Run) -> bool:
 
 def _checks(predicted: Run, repeats: list[Collective | Train]) -> list[Check]:
     if isinstance(predicted, Collective):
-        return _by_size(predicted, [run for run in repeats if isinstance(run, Collective)])
+        return _at_each_size(predicted, [run for run in repeats if isinstance(run, Collective)])
     rates = [
         run.samples_per_s
         for run in repeats
@@ -102,7 +115,7 @@ def _checks(predicted: Run, repeats: list[Collective | Train]) -> list[Check]:
     return [Check(None, 1 / predicted.samples_per_s, range_s, 1 / fmean(rates))]
 
 
-def _by_size(predicted: Collective, repeats: list[Collective]) -> list[Check]:
+def _at_each_size(predicted: Collective, repeats: list[Collective]) -> list[Check]:
     real = [point for run in repeats for point in verified(run)]
     checks = []
     for point in predicted.points:
