@@ -12,6 +12,7 @@ from scaling.errors import UsageError
 
 GIGA = 1e9
 TERA = 1e12
+_GIB = 2**30
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class GpuSpec:
     names: str
     tflops: dict[str, float]
     memory_bytes_per_s: float
+    capacity_bytes: int
+    mig_profiles: dict[str, int]  # each one's memory in bytes, smallest first
     sm_count: int
     pcie: str | None
     nvlink_bytes_per_s: float | None
@@ -54,6 +57,13 @@ def find_gpu(device_name: str) -> GpuSpec | None:
     return next((spec for spec in gpus().values() if re.fullmatch(spec.names, card, re.I)), None)
 
 
+def recognise(device: str) -> GpuSpec | None:
+    """The card that a workload names: as CUDA does, or by the catalogue's own name or key."""
+    name = device.removeprefix("emulated ").lower()
+    own = (spec for spec in gpus().values() if name in (spec.key, spec.name.lower()))
+    return find_gpu(device) or next(own, None)
+
+
 def gpu(key: str) -> GpuSpec:
     if key.lower() not in gpus():
         raise UsageError(f"the catalogue has no GPU '{key}': choose from {', '.join(gpus())}")
@@ -75,6 +85,8 @@ def gpus() -> dict[str, GpuSpec]:
             names=row["names"],
             tflops=row["tflops"],
             memory_bytes_per_s=row["memory"] * GIGA,
+            capacity_bytes=row["capacity"] * _GIB,
+            mig_profiles={name: int(name[3:-2]) * _GIB for name in row.get("mig", [])},
             sm_count=row["sm_count"],
             pcie=row.get("pcie"),
             nvlink_bytes_per_s=row["nvlink"] * GIGA if "nvlink" in row else None,

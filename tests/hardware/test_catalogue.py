@@ -65,10 +65,12 @@ def test_gpu_figures_are_sourced_and_agree(spec):
         "nvls_busbw": spec.nvls_busbw_bytes_per_s,
         "nvlinks": spec.nvlinks,
         "mesh": spec.mesh,
+        "mig": spec.mig_profiles,
         "least_network": spec.least_network_gbps,
     }
     given |= {name for name in board if board[name]}
-    assert set(spec.sources) == {"tflops", "memory", "sm_count"} | given
+    assert set(spec.sources) == {"tflops", "memory", "capacity", "sm_count"} | given
+    assert max(spec.mig_profiles.values(), default=spec.capacity_bytes) == spec.capacity_bytes
     assert spec.pcie is None or catalogue.link(spec.pcie).kind == "pcie"
     if spec.nvlink_busbw_bytes_per_s:
         assert 0.75 <= spec.nvlink_busbw_bytes_per_s / spec.nvlink_bytes_per_s <= 0.82
