@@ -23,6 +23,7 @@ class Scale:
     interval: tuple[float, float] | None
     oversubscribed: bool
     breakdowns_s: list[dict[str, float]]  # of the repeats that measured one
+    run: Train  # the first of the repeats
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,21 @@ def efficiency_curves(records: Iterable[Record]) -> list[Curve]:
     curves = []
     for family in grouped(runs, lambda run: (run.workload, _variant(run), run.origin, run.scaling)):
         on_fabrics = [run for run in family if run.fabric != NO_FABRIC] or family
+        family = family + _predicted_baseline(family)
         found = [_curve(own, family) for own in grouped(on_fabrics, lambda run: run.fabric)]
         curves += sorted(found, key=lambda curve: -curve.scales[-1].efficiency)
     return curves
+
+
+def _predicted_baseline(family: list[Train]) -> list[Train]:
+    """A prediction for many ranks carries the throughput that its efficiency is against."""
+    run = min(family, key=lambda run: run.world_size)
+    ranks = run.prediction and run.prediction.baseline_ranks
+    if not run.prediction or not ranks or ranks >= run.world_size:
+        return []
+    known = run.model_dump(include={"origin", "workload", "scaling", "unit"})
+    rate = run.prediction.baseline_samples_per_s
+    return [Train(world_size=ranks, nodes=1 if ranks == 1 else None, samples_per_s=rate, **known)]
 
 
 def _variant(run: Train) -> str:
@@ -101,6 +114,7 @@ def _scale(runs: list[Train], baseline: list[Train]) -> Scale:
         interval=(bounds[0] / growth, bounds[1] / growth) if bounds else None,
         oversubscribed=any(run.oversubscribed for run in runs),
         breakdowns_s=[run.breakdown_s for run in runs if run.breakdown_s],
+        run=runs[0],
     )
 
 

@@ -1,0 +1,92 @@
+"""What `scaling predict` prints."""
+
+from collections.abc import Sequence
+from itertools import compress
+
+from scaling.analysis.grouping import grouped
+from scaling.analysis.prediction.errors import Error, rate_range
+from scaling.messages import counted
+from scaling.records.runs import Run, Train
+from scaling.records.units import format_size, format_time
+from scaling.report import prediction_text
+from scaling.report.console import UNKNOWN, Table, cell
+from scaling.report.terminal import RunPrinter
+
+_HEADERS = ["fabric", "origin", "ranks", "nodes", "step time"]
+
+
+def print_predictions(records: Sequence[Run], errors: Sequence[Error]) -> None:
+    for table in training_tables([each for each in records if isinstance(each, Train)]):
+        table.print()
+    for run in (each for each in records if not isinstance(each, Train)):
+        print()
+        RunPrinter(run).print_rest()
+    if errors:
+        prediction_text.error_table(errors).print()
+
+
+def training_tables(runs: Sequence[Train]) -> list[Table]:
+    tables = []
+    for family in grouped(runs, lambda run: (run.workload, run.varied())):
+        first = family[0]
+        headers = [*_HEADERS, first.unit or "samples/s", "range", "efficiency", "memory a rank"]
+        rows = [_row(run) for run in family]
+        known = [any(row[column] != UNKNOWN for row in rows) for column in range(len(headers))]
+        tables.append(
+            Table(
+                first.workload + (f" ({first.varied()})" if first.varied() else ""),
+                list(compress(headers, known)),
+                [list(compress(row, known)) for row in rows],
+                _notes(family),
+            )
+        )
+    return tables
+
+
+def memory_of(run: Train) -> str:
+    if not run.peak_memory_bytes:
+        return UNKNOWN
+    if not run.device_memory_bytes:
+        return format_size(run.peak_memory_bytes)
+    verdict = {True: "too much for", False: "of", None: "or more, of"}[run.out_of_memory]
+    return f"{format_size(run.peak_memory_bytes)} {verdict} {format_size(run.device_memory_bytes)}"
+
+
+def _row(run: Train) -> list[str]:
+    basis, efficiency = run.prediction, None
+    if basis and basis.baseline_ranks and basis.baseline_samples_per_s and run.samples_per_s:
+        ideal = basis.baseline_samples_per_s * run.world_size / basis.baseline_ranks
+        efficiency = run.samples_per_s / ideal
+    rates = rate_range(run)
+    return [
+        run.fabric or "unknown",
+        run.origin,
+        str(run.world_size),
+        cell(run.nodes),
+        format_time(run.step_time_s) if run.step_time_s else UNKNOWN,
+        cell(run.samples_per_s, ",.1f"),
+        "{:,.1f} to {:,.1f}".format(*rates) if rates else UNKNOWN,
+        cell(efficiency, ".2f"),
+        memory_of(run),
+    ]
+
+
+def _notes(family: Sequence[Train]) -> list[str]:
+    bases = [run.prediction for run in family if run.prediction]
+    notes = [
+        f"{family[0].scaling.capitalize()} scaling, against {counted(each.baseline_ranks, 'rank')}."
+        for each in bases
+        if each.baseline_ranks
+    ]
+    if family[0].emulation and family[0].emulation.stretch:
+        notes.append(f"Time is stretched {family[0].emulation.stretch:,.0f}-fold.")
+    if any(run.out_of_memory for run in family):
+        notes.append(
+            "To fit in memory, try --strategy fsdp, --checkpointing or a smaller --batch-size."
+        )
+    if bases and bases[0].mig_profile:
+        notes.append(f"One rank alone fits in a {bases[0].mig_profile} MIG slice.")
+    notes += [f"rests on: {each}" for basis in bases for each in basis.rests_on]
+    notes += [f"assumed: {each}" for basis in bases for each in basis.assumed]
+    notes += [f"warning: {each}" for run in family for each in run.warnings]
+    return list(dict.fromkeys(notes))
