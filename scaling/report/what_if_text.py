@@ -43,13 +43,11 @@ def training_tables(runs: Sequence[Train]) -> list[Table]:
     return tables
 
 
-def memory_of(run: Train) -> str:
-    if not run.peak_memory_bytes:
-        return UNKNOWN
-    if not run.device_memory_bytes:
-        return format_size(run.peak_memory_bytes)
-    verdict = {True: "too much for", False: "of", None: "or more, of"}[run.out_of_memory]
-    return f"{format_size(run.peak_memory_bytes)} {verdict} {format_size(run.device_memory_bytes)}"
+def memory_text(peak_bytes: int | None, device_bytes: int | None, too_much: bool | None) -> str:
+    if not peak_bytes or not device_bytes:
+        return format_size(peak_bytes) if peak_bytes else UNKNOWN
+    sizes = f"{format_size(peak_bytes)} of {format_size(device_bytes)}"
+    return {True: "does not fit: ", False: "", None: "at least "}[too_much] + sizes
 
 
 def _row(run: Train) -> list[str]:
@@ -67,7 +65,7 @@ def _row(run: Train) -> list[str]:
         cell(run.samples_per_s, ",.1f"),
         "{:,.1f} to {:,.1f}".format(*rates) if rates else UNKNOWN,
         cell(efficiency, ".2f"),
-        memory_of(run),
+        memory_text(run.peak_memory_bytes, run.device_memory_bytes, run.out_of_memory),
     ]
 
 

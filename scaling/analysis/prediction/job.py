@@ -10,8 +10,8 @@ from scaling.errors import UsageError
 from scaling.hardware import catalogue
 from scaling.hardware.catalogue import GpuSpec
 from scaling.messages import counted
-from scaling.records.runs import Train
 from scaling.records.counts import format_count
+from scaling.records.runs import Train
 
 SIXTEEN_BITS = ("bf16", "fp16", "fp8")  # fp8 leaves all but its products in bf16
 _CONTEXT, _BATCH, _VOCABULARY = 2048, 4, 50304
@@ -133,8 +133,9 @@ def of_size(parameters: int, asked: WhatIf, device: str) -> Job:
     products = 6 * trainable + 4 * (parameters - trainable)
     name = format_count(parameters)
     name += f" ({format_count(trainable)} trainable)" * (trainable < parameters)
+    settings = f"{precision} ddp, batch {batch} a rank, context={shape.context}"
     return Job(
-        workload=f"{name} {precision} ddp, batch {batch} a rank, context={shape.context}, on {device}",
+        workload=f"{name} {settings}, on {device}",
         work=even_work(4 * trainable, 1),
         batch_size=batch,
         parameters=parameters,

@@ -1,0 +1,142 @@
+"""The time and the money that a stated amount of training takes, at each scale."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from scaling.analysis.efficiency import Curve, Scale, efficiency_curves
+from scaling.analysis.grouping import grouped
+from scaling.analysis.prediction.errors import rate_range
+from scaling.analysis.prediction.naming import device_in
+from scaling.hardware.prices import Price, Prices
+from scaling.records.base import Record
+from scaling.records.runs import NO_FABRIC, Train
+
+Unit = Literal["samples", "tokens"]
+_HOUR_S = 3600
+
+
+@dataclass(frozen=True)
+class Option:
+    """One way to do the training. docs/cost.md describes each field."""
+
+    model: str
+    workload: str
+    variant: str
+    device: str | None
+    fabric: str | None
+    origin: str
+    ranks: int
+    nodes: int | None
+    baseline_ranks: int
+    efficiency: float
+    time_s: float
+    time_range_s: tuple[float, float] | None
+    gpu_hours: float
+    price: Price | None
+    cost_usd: float | None
+    lost_usd: float | None
+    peak_memory_bytes: int | None
+    device_memory_bytes: int | None
+    out_of_memory: bool | None
+
+    @property
+    def hours(self) -> float:
+        return self.time_s / _HOUR_S
+
+
+def options(records: Iterable[Record], amount: int, unit: Unit, prices: Prices) -> list[Option]:
+    """From the runs whose throughput can be counted in `unit`."""
+    found = [
+        _option(curve, scale, amount / rate, prices)
+        for curve in efficiency_curves(records)
+        for scale in curve.scales
+        # A baseline that was only made up for a prediction's efficiency is no option.
+        if scale.run.origin != "predicted" or scale.run.prediction
+        if (rate := _rate(scale, unit))
+    ]
+    return list(dict.fromkeys(found))  # the curves of a workload share their baseline
+
+
+def by_model(found: Iterable[Option]) -> list[list[Option]]:
+    """Those that train the same model are alternatives, whatever their hardware or settings."""
+    return grouped(found, lambda option: option.model)
+
+
+def cheapest(found: Sequence[Option], deadline_s: float = float("inf")) -> Option | None:
+    """By money. Where no price is known, by GPU-hours, if they are all of one device."""
+    in_time = [each for each in _fitting(found) if each.time_s <= deadline_s]
+    priced = [each for each in in_time if each.cost_usd]
+    if not priced and len({each.device for each in in_time}) > 1:
+        return None
+    return min(
+        priced or in_time,
+        key=lambda each: (each.cost_usd or each.gpu_hours, each.time_s),
+        default=None,
+    )
+
+
+def fastest(found: Sequence[Option]) -> Option | None:
+    return min(_fitting(found), key=lambda each: each.time_s, default=None)
+
+
+def largest_efficient(found: Sequence[Option], efficiency: float) -> list[Option]:
+    """One for each workload, and so for each machine, that has any such scale."""
+    keeping = [each for each in _fitting(found) if each.efficiency >= efficiency]
+    return [
+        max(own, key=lambda each: (each.ranks, each.origin != "predicted", each.efficiency))
+        for own in grouped(keeping, lambda each: each.workload)
+    ]
+
+
+def _fitting(found: Sequence[Option]) -> list[Option]:
+    return [each for each in found if not each.out_of_memory]
+
+
+def _rate(scale: Scale, unit: Unit) -> float | None:
+    """In real time, also where an emulated GPU's was stretched."""
+    run = scale.run
+    rate = scale.samples_per_s * ((run.emulation and run.emulation.stretch) or 1)
+    of_tokens = (run.unit or "").lower().startswith(("tok", "word"))  # so a table may count
+    if of_tokens:
+        return rate if unit == "tokens" else None
+    if unit == "samples":
+        return rate
+    return run.tokens_per_s and run.samples_per_s and rate * run.tokens_per_s / run.samples_per_s
+
+
+def _option(curve: Curve, scale: Scale, time_s: float, prices: Prices) -> Option:
+    run, device = scale.run, device_in(curve.workload)
+    price, gpu_hours = prices.of(device), scale.ranks * time_s / _HOUR_S
+    cost = price.usd_per_gpu_hour * gpu_hours if price else None
+    rates, whole = rate_range(run), time_s * scale.samples_per_s
+    # The memory that a run on an emulated GPU measured is its host's.
+    paced = run.origin == "emulated" and run.emulation and run.emulation.gpu
+    return Option(
+        model=_model(run),
+        workload=curve.workload,
+        variant=curve.variant,
+        device=device,
+        fabric=NO_FABRIC if scale.ranks == 1 else run.fabric,
+        origin=curve.origin,
+        ranks=scale.ranks,
+        nodes=scale.nodes,
+        baseline_ranks=curve.baseline_ranks,
+        efficiency=scale.efficiency,
+        time_s=time_s,
+        time_range_s=(whole / rates[1], whole / rates[0]) if rates else None,
+        gpu_hours=gpu_hours,
+        price=price,
+        cost_usd=cost,
+        lost_usd=cost and cost * max(0, 1 - scale.efficiency),
+        peak_memory_bytes=None if paced else run.peak_memory_bytes,
+        device_memory_bytes=None if paced else run.device_memory_bytes,
+        out_of_memory=run.out_of_memory,
+    )
+
+
+def _model(run: Train) -> str:
+    """The workload's name for it, with the settings that change its shape."""
+    first, *rest = run.workload.split(", ")
+    name = " ".join(word for word in first.split(" ") if word not in (run.precision, run.strategy))
+    return ", ".join([name, *(part for part in rest if part.startswith(("model.", "context=")))])

@@ -1,0 +1,105 @@
+"""Costs as tables and sentences. The terminal and the page show the same."""
+
+from collections.abc import Sequence
+
+from scaling.analysis import cost
+from scaling.analysis.cost import Option
+from scaling.messages import counted
+from scaling.report.console import UNKNOWN, Table, cell
+from scaling.report.what_if_text import memory_text
+
+_HEADERS = ["device", "settings", "fabric", "origin", "ranks", "efficiency", "hours", "GPU-hours"]
+
+
+def table(found: Sequence[Option], amount: str, notes: Sequence[str] = ()) -> Table:
+    """Of one model's options."""
+    rows = [
+        [
+            each.device or "unknown",
+            settings(each, found),
+            each.fabric or "unknown",
+            each.origin,
+            str(each.ranks),
+            f"{each.efficiency:.2f}",
+            _figure(each.hours),
+            _figure(each.gpu_hours),
+            dollars(each.cost_usd),
+            dollars(each.lost_usd),
+            memory_text(each.peak_memory_bytes, each.device_memory_bytes, each.out_of_memory),
+        ]
+        for each in found
+    ]
+    headers = [*_HEADERS, "cost", "of it lost", "memory a rank"]
+    return Table(f"{found[0].model}: {amount}", headers, rows, list(notes), left=4)
+
+
+def choices(found: Sequence[Option], deadline_s: float | None, efficiency: float) -> list[str]:
+    fastest = cost.fastest(found)
+    if not fastest:
+        return ["None of these fits in memory."]
+    within = f" within {_hours(deadline_s / 3600)}" if deadline_s else ""
+    if deadline_s and fastest.time_s > deadline_s:
+        lines = [f"Nothing here ends{within}."]
+    elif best := cost.cheapest(found, deadline_s or float("inf")):
+        lines = [f"Cheapest{within}: {described(best, found)}."]
+        if deadline_s and best.time_range_s and best.time_range_s[1] > deadline_s:
+            lines[0] += f" Its range goes up to {_hours(best.time_range_s[1] / 3600)}."
+    else:
+        lines = [f"Which is cheapest{within} depends on prices that are not known."]
+    lines.append(f"Fastest: {described(fastest, found)}.")
+    keeping = cost.largest_efficient(found, efficiency)
+    lines += [
+        f"Largest at {efficiency:.0%} efficiency: {described(each, found)}." for each in keeping
+    ]
+    return lines + [f"Nothing that fits keeps {efficiency:.0%} efficiency."] * (not keeping)
+
+
+def described(option: Option, among: Sequence[Option]) -> str:
+    """Its settings are named only where the same device has others."""
+    rivals = {each.workload for each in among if each.device == option.device}
+    facts = [settings(option, among)] * (len(rivals) > 1)
+    facts += [option.fabric] if option.fabric and option.ranks > 1 else []
+    money = f" and {dollars(option.cost_usd)}" if option.cost_usd else ""
+    return (
+        f"{option.ranks} x {option.device or 'an unknown device'} "
+        f"({', '.join([*facts, option.origin])}), {_hours(option.hours)}{money}"
+    )
+
+
+def basis(found: Sequence[Option]) -> list[str]:
+    prices = {each.device or "an unknown device": each.price for each in found}
+    by_source: dict[str, list[str]] = {}
+    for device, price in prices.items():
+        if price:
+            source = f"{price.date}, {price.source}" if price.date else price.source
+            by_source.setdefault(source, []).append(f"{device} {dollars(price.usd_per_gpu_hour)}")
+    lines = [f"A GPU-hour: {', '.join(own)} ({source})." for source, own in by_source.items()]
+    if lacking := [device for device, price in prices.items() if not price]:
+        lines.append(f"No price for {', '.join(lacking)}: `scaling cost --price` takes one.")
+    baselines = " or ".join(
+        counted(each, "rank") for each in sorted({o.baseline_ranks for o in found})
+    )
+    lines.append(f"Efficiency, and the money lost, are against the same device on {baselines}.")
+    if any((each.device or "").startswith("emulated ") for each in found):
+        lines.append("An emulated GPU's stretched time is turned back into the time it stands for.")
+    return lines
+
+
+def dollars(usd: float | None) -> str:
+    return UNKNOWN if usd is None else f"${cell(usd, ',.0f' if usd >= 100 else '.2f')}"
+
+
+def settings(option: Option, among: Sequence[Option]) -> str:
+    parts = option.workload.removesuffix(f", on {option.device}").split(", ")
+    name, *shape = option.model.split(", ")
+    parts = [parts[0].removeprefix(name).strip(), *(p for p in parts[1:] if p not in shape)]
+    twins = {each.variant for each in among if each.workload == option.workload} - {""}
+    return ", ".join(filter(None, [*parts, option.variant * (len(twins) > 1)]))
+
+
+def _hours(hours: float) -> str:
+    return f"{_figure(hours)} h"
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
