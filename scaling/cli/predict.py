@@ -18,6 +18,7 @@ from scaling.report.console import plain
 from scaling.report.what_if_text import print_predictions
 
 _WHOLE = click.IntRange(1, 2**24)
+_AS_MEASURED: list[Any] = [None]
 
 
 @click.command()
@@ -63,7 +64,7 @@ def command(
     """
     _check(given, WhatIf(**flags))
     answer = Answer(paths.read(given), sorted(ranks), ranks_per_node)
-    for key, name in product(gpu or [None], fabric or [None]):
+    for key, name in product(gpu or _AS_MEASURED, fabric or _AS_MEASURED):
         answer.add(WhatIf(gpu=key, fabric=name, **flags))
     if not answer.records:
         raise UsageError(plain("\n".join(answer.left_out)) or _NOTHING)

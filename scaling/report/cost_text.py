@@ -6,17 +6,18 @@ from scaling.analysis import cost
 from scaling.analysis.cost import Option
 from scaling.messages import counted
 from scaling.report.console import UNKNOWN, Table, cell
-from scaling.report.what_if_text import memory_text
+from scaling.report.what_if_text import known_columns, memory_text
 
 _HEADERS = ["device", "settings", "fabric", "origin", "ranks", "efficiency", "hours", "GPU-hours"]
 
 
 def table(found: Sequence[Option], amount: str, notes: Sequence[str] = ()) -> Table:
     """Of one model's options."""
+    found = sorted(found, key=lambda each: (each.device or "", each.workload, each.ranks))
     rows = [
         [
             each.device or "unknown",
-            settings(each, found),
+            settings(each, found) or UNKNOWN,
             each.fabric or "unknown",
             each.origin,
             str(each.ranks),
@@ -30,18 +31,20 @@ def table(found: Sequence[Option], amount: str, notes: Sequence[str] = ()) -> Ta
         for each in found
     ]
     headers = [*_HEADERS, "cost", "of it lost", "memory a rank"]
-    return Table(f"{found[0].model}: {amount}", headers, rows, list(notes), left=4)
+    title = f"{amount}: {', '.join([found[0].model, *_shared(found)])}"
+    return known_columns(Table(title, headers, rows, list(notes), left=4))
 
 
 def choices(found: Sequence[Option], deadline_s: float | None, efficiency: float) -> list[str]:
-    fastest = cost.fastest(found)
+    fastest, priced = cost.fastest(found), {bool(each.price) for each in found}
     if not fastest:
         return ["None of these fits in memory."]
     within = f" within {_hours(deadline_s / 3600)}" if deadline_s else ""
     if deadline_s and fastest.time_s > deadline_s:
         lines = [f"Nothing here ends{within}."]
     elif best := cost.cheapest(found, deadline_s or float("inf")):
-        lines = [f"Cheapest{within}: {described(best, found)}."]
+        which = ", of those with a price" * (len(priced) > 1 and bool(best.price))
+        lines = [f"Cheapest{within}{which}: {described(best, found)}."]
         if deadline_s and best.time_range_s and best.time_range_s[1] > deadline_s:
             lines[0] += f" Its range goes up to {_hours(best.time_range_s[1] / 3600)}."
     else:
@@ -55,14 +58,11 @@ def choices(found: Sequence[Option], deadline_s: float | None, efficiency: float
 
 
 def described(option: Option, among: Sequence[Option]) -> str:
-    """Its settings are named only where the same device has others."""
-    rivals = {each.workload for each in among if each.device == option.device}
-    facts = [settings(option, among)] * (len(rivals) > 1)
-    facts += [option.fabric] if option.fabric and option.ranks > 1 else []
+    facts = [settings(option, among), option.fabric if option.ranks > 1 else None, option.origin]
     money = f" and {dollars(option.cost_usd)}" if option.cost_usd else ""
     return (
         f"{option.ranks} x {option.device or 'an unknown device'} "
-        f"({', '.join([*facts, option.origin])}), {_hours(option.hours)}{money}"
+        f"({', '.join(filter(None, facts))}), {_hours(option.hours)}{money}"
     )
 
 
@@ -90,11 +90,21 @@ def dollars(usd: float | None) -> str:
 
 
 def settings(option: Option, among: Sequence[Option]) -> str:
-    parts = option.workload.removesuffix(f", on {option.device}").split(", ")
+    """Those that tell it from the others."""
+    shared = _shared(among)
+    return ", ".join(part for part in _parts(option) if part not in shared)
+
+
+def _shared(found: Sequence[Option]) -> list[str]:
+    everyone = [_parts(each) for each in found]
+    return [part for part in everyone[0] if all(part in parts for parts in everyone)]
+
+
+def _parts(option: Option) -> list[str]:
+    first, *rest = option.workload.rpartition(", on ")[0].split(", ")
     name, *shape = option.model.split(", ")
-    parts = [parts[0].removeprefix(name).strip(), *(p for p in parts[1:] if p not in shape)]
-    twins = {each.variant for each in among if each.workload == option.workload} - {""}
-    return ", ".join(filter(None, [*parts, option.variant * (len(twins) > 1)]))
+    parts = [first.removeprefix(name).strip(), *rest, option.variant]
+    return [part for part in parts if part and part not in shape]
 
 
 def _hours(hours: float) -> str:

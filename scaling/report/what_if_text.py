@@ -1,6 +1,7 @@
 """What `scaling predict` prints."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import compress
 
 from scaling.analysis.grouping import grouped
@@ -8,7 +9,6 @@ from scaling.analysis.prediction.errors import Error, rate_range
 from scaling.messages import counted
 from scaling.records.runs import Run, Train
 from scaling.records.units import format_size, format_time
-from scaling.report import prediction_text
 from scaling.report.console import UNKNOWN, Table, cell
 from scaling.report.terminal import RunPrinter
 
@@ -21,8 +21,6 @@ def print_predictions(records: Sequence[Run], errors: Sequence[Error]) -> None:
     for run in (each for each in records if not isinstance(each, Train)):
         print()
         RunPrinter(run).print_rest()
-    if errors:
-        prediction_text.error_table(errors).print()
 
 
 def training_tables(runs: Sequence[Train]) -> list[Table]:
@@ -30,17 +28,20 @@ def training_tables(runs: Sequence[Train]) -> list[Table]:
     for family in grouped(runs, lambda run: (run.workload, run.varied())):
         first = family[0]
         headers = [*_HEADERS, first.unit or "samples/s", "range", "efficiency", "memory a rank"]
-        rows = [_row(run) for run in family]
-        known = [any(row[column] != UNKNOWN for row in rows) for column in range(len(headers))]
-        tables.append(
-            Table(
-                first.workload + (f" ({first.varied()})" if first.varied() else ""),
-                list(compress(headers, known)),
-                [list(compress(row, known)) for row in rows],
-                _notes(family),
-            )
-        )
-    return tables
+        title = first.workload + (f" ({first.varied()})" if first.varied() else "")
+        tables.append(Table(title, headers, [_row(run) for run in family], _notes(family)))
+    return list(map(known_columns, tables))
+
+
+def known_columns(table: Table) -> Table:
+    """Without those that have nothing in them."""
+    known = [set(cells) != {UNKNOWN} for cells in zip(*table.rows, strict=True)]
+    return replace(
+        table,
+        headers=list(compress(table.headers, known)),
+        rows=[list(compress(row, known)) for row in table.rows],
+        left=sum(known[: table.left]),
+    )
 
 
 def memory_text(peak_bytes: int | None, device_bytes: int | None, too_much: bool | None) -> str:

@@ -87,7 +87,7 @@ def of_run(run: Train, asked: WhatIf) -> Job:
     train = (run.config or {}).get("train", {}) if run.gradient_bytes else {}
     gpu = catalogue.recognise(naming.device_in(run.workload) or "")
     tokens = run.tokens_per_s and run.samples_per_s and round(run.tokens_per_s / run.samples_per_s)
-    where = f"{run.origin} run on {counted(run.world_size, 'rank')}"
+    which = f" in {run.source}" if run.source else f" {run.id}" if run.id else ""
     job = Job(
         workload=run.workload,
         work=work_of(run.model_copy(update={"gradient_bytes": gradient_bytes})),
@@ -96,7 +96,7 @@ def of_run(run: Train, asked: WhatIf) -> Job:
         trainable=gradient_bytes // 4,
         precision=run.precision or "fp32",
         gpu=gpu,
-        rests_on=(f"the {where} {f'in {run.source}' if run.source else run.id or ''}".strip(),),
+        rests_on=(f"the {run.origin} run{which}, on {counted(run.world_size, 'rank')}",),
         run=run,
         strategy=run.strategy or "ddp",
         accumulation=run.accumulation or 1,

@@ -21,6 +21,7 @@ Links = Model | Published
 
 # How far compute may lie from what was timed, and from what was worked out. Rules of thumb.
 _TIMED, _WORKED_OUT = 1.05, 1.33
+_LAUNCHES_S = 5e-3  # several hundred kernels, at about 10 us each
 
 
 @dataclass(frozen=True)
@@ -79,9 +80,18 @@ def predicted(
         peak_memory_bytes=memory.peak_bytes(job, ranks, nodes),
         device_memory_bytes=job.capacity_bytes,
         out_of_memory=memory.out_of_memory(job, ranks, nodes),
-        warnings=links.warnings if links else [],
+        warnings=[*(links.warnings if links else []), *_too_short(job)],
         prediction=prediction,
     )
+
+
+def _too_short(job: Job) -> list[str]:
+    if job.timed or not job.gpu or job.work.pass_s >= _LAUNCHES_S:
+        return []
+    return [
+        f"a pass of {format_time(job.work.pass_s)} would be bound by its kernel launches, which "
+        "are not predicted: it will be slower, and scale better"
+    ]
 
 
 def _basis(
@@ -94,6 +104,7 @@ def _basis(
         assumed += links.assumed(ranks, nodes)
         if job.strategy != "ddp":
             assumed.append("an all-gather or a reduce-scatter takes half an all-reduce's time")
+            assumed.append("a rank updates only its share, so an efficiency can pass 1")
     if excess:
         from_ranks.append(excess.ranks)
         rests_on.append(f"its runs on {excess.ranks} ranks")

@@ -75,7 +75,7 @@ def _draw(axes: Axes, amount: str, found: list[Option]) -> None:
         best.sort(key=lambda each: each.ranks)
         last = best[-1]
         points = [(each.hours, each.cost_usd or 0) for each in best]
-        label = f"{last.device}, {cost_text.settings(last, found)}, {last.origin}"
+        label = ", ".join(filter(None, [last.device, cost_text.settings(last, found), last.origin]))
         look = style.line(last.fabric, last.origin)
         axes.plot(*zip(*points, strict=True), marker=marker, label=label, **look)
         for each, point in zip(best, points, strict=True):
