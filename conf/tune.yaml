@@ -1,2 +1,3 @@
 tune:
   seconds: 600
+  change_numerics: false

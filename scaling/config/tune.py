@@ -7,3 +7,4 @@ from scaling.config.section import Section
 
 class Tune(Section):
     seconds: PositiveFloat
+    change_numerics: bool

@@ -1,0 +1,112 @@
+"""A tuning in words. The terminal and the page say the same."""
+
+from statistics import fmean
+
+from scaling.messages import counted
+from scaling.records.tuning import Candidate, Trial, Tuning
+from scaling.records.units import format_time
+from scaling.report.console import UNKNOWN, Table, plain
+from scaling.report.tuning_lines import lines_to_paste
+
+
+def print_tuning(record: Tuning) -> None:
+    table_of(record).print()
+    print()
+    for sentence in sentences_of(record):
+        print(plain(sentence))
+    if lines := lines_to_paste(record):
+        print("\nIn your own script:\n")
+        print(plain("\n".join(lines)))
+        print(plain(f"\nAs overrides: {' '.join(record.overrides)}"))
+
+
+def spoken(changes: Candidate) -> str:
+    return " ".join(f"{key}={value}" for key, value in changes.items()) or "the default"
+
+
+def title_of(record: Tuning) -> str:
+    fabric = f" over {record.fabric}" if record.fabric and record.world_size > 1 else ""
+    return f"{record.workload}, {counted(record.world_size, 'rank')}{fabric}"
+
+
+def table_of(record: Tuning) -> Table:
+    default_s = record.default and record.default.step_time_s
+    rows = [
+        [
+            spoken(record.changes(trial)),
+            _remark(record, trial),
+            _time(trial.predicted_step_time_s),
+            _time(trial.step_time_s),
+            f"{default_s / trial.step_time_s:.2f}" if default_s and trial.step_time_s else UNKNOWN,
+        ]
+        for trial in record.trials
+    ]
+    headers = ["trial", "", "predicted step", f"{record.origin} step", "speed-up"]
+    notes = [
+        f"{trial.run} failed: {trial.error}"
+        for trial in record.trials
+        if trial.error and not trial.out_of_memory and trial.error != record.error
+    ]
+    if record.candidates:
+        notes.append(
+            f"{len(record.trials)} of {counted(record.candidates, 'candidate')} tried, at a global "
+            f"batch of {record.global_batch_size}: {counted(len(record.runs), 'run')} in all, "
+            "with probes and confirmations."
+        )
+    return Table(f"Tuning of {title_of(record)}", headers, rows, notes)
+
+
+def sentences_of(record: Tuning) -> list[str]:
+    sentences = [verdict_of(record)]
+    if changes := record.changes(record.default):
+        sentences.append(
+            f"The settings that were given ran out of memory, so the default here is the first "
+            f"that fitted: {spoken(changes)}."
+        )
+    if record.confirmation and len(record.confirmation.best_step_times_s) == 1:
+        sentences.append("Weak evidence: one launch cannot show how much launches vary.")
+    if record.out_of_time:
+        sentences.append("tune.seconds ran out: tune again with the same out to go on.")
+    if "train.compression" in record.changes(record.chosen()):
+        sentences.append("Compression rounds the gradients: check that your loss still falls.")
+    return sentences + record.notes
+
+
+def verdict_of(record: Tuning) -> str:
+    if record.status == "partial":
+        return "The tuning has not ended, or was stopped."
+    if record.error:
+        return f"Nothing was tuned, since the default failed: {record.error}"
+    best, confirmed = spoken(record.changes(record.best)), record.confirmation
+    if confirmed is None:
+        if record.verdict == "default":
+            return "Nothing beats the default: keep your settings."
+        if record.best == record.default:
+            return "Nothing has beaten the default so far."
+        return f"Nothing is shown to beat the default: {best} led, but is not confirmed."
+    steps = [
+        format_time(fmean(each))
+        for each in (confirmed.best_step_times_s, confirmed.default_step_times_s)
+    ]
+    low, high = confirmed.speedup_range
+    interval = f"95% interval {low:.2f} to {high:.2f}" if high < 10 * low else "with a wide spread"
+    figures = (
+        f"{confirmed.speedup:.2f} times as fast as the default ({interval}): a step of {steps[0]} "
+        f"against {steps[1]}, in {counted(len(confirmed.best_step_times_s), 'fresh run')} of each."
+    )
+    return {
+        "faster": f"{best} is {figures}",
+        "default": f"Nothing beats the default: keep your settings. {best} led, but was {figures}",
+        "unconfirmed": f"Nothing is shown to beat the default. {best} led, and was {figures} "
+        "More study.repeats would tell.",
+    }[record.verdict]
+
+
+def _remark(record: Tuning, trial: Trial) -> str:
+    if trial.error:
+        return "out of memory" if trial.out_of_memory else "failed"
+    return "chosen" if record.status == "ok" and trial == record.chosen() else ""
+
+
+def _time(seconds: float | None) -> str:
+    return format_time(seconds) if seconds else UNKNOWN

@@ -1,0 +1,229 @@
+"""One tuning: probe the default, predict every candidate, try a few, and confirm the best."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, cast
+
+from scaling.analysis.comparison import compare
+from scaling.analysis.prediction import collectives
+from scaling.analysis.prediction.replay import step_time, work_of
+from scaling.errors import UsageError
+from scaling.messages import say
+from scaling.records import storage
+from scaling.records.runs import Run, Train
+from scaling.records.tuning import Candidate, Confirmation, Trial, Tuning, differing
+from scaling.report.terminal import headline
+from scaling.report.tuning_text import spoken
+from scaling.study.launchers.base import PlannedRun
+from scaling.study.plan import Plan
+from scaling.study.runner import alone_in
+from scaling.study.tune import search, space
+from scaling.study.tune.budget import Budget, OutOfTime
+from scaling.study.tune.planning import Subject, afresh
+from scaling.study.tune.search import Place
+
+
+def tune(plan: Plan, subjects: Sequence[Subject]) -> list[Tuning]:
+    with alone_in(plan.out):
+        budget, records = Budget(plan), []
+        for done, subject in enumerate(subjects):
+            budget.share(len(subjects) - done)
+            records.append(_Tuner(subject, budget).tune())
+    return records
+
+
+class _Tuner:
+    def __init__(self, subject: Subject, budget: Budget) -> None:
+        run = subject.run
+        self._subject, self._budget = subject, budget
+        self._settings, self._ranks = run.settings, run.layout.ranks
+        self._rounds = subject.plan.settings.study.repeats
+        self._given = space.given(self._settings, self._ranks)
+        self._samples = _batch(self._given) * self._settings.train.accumulation
+        self._record = Tuning(
+            origin="emulated" if run.layout.emulation else "measured",
+            status="partial",
+            workload=self._settings.model.name,  # until a run has said more
+            world_size=self._ranks,
+            nodes=run.layout.nodes,
+            study=subject.plan.name,
+            strategy=self._settings.strategy,
+            global_batch_size=self._samples * self._ranks,
+        )
+
+    def tune(self) -> Tuning:
+        record = self._record
+        with self._while_time_lasts():
+            if probe := self._probe():
+                self._search(probe)
+        if record.default and record.best and record.best is not record.default:
+            with self._while_time_lasts():
+                self._confirm(record.default, record.best)
+        elif record.default and not record.out_of_time:
+            record.verdict = "default"
+        changes = record.changes(record.chosen())
+        record.overrides = [f"{key}={value}" for key, value in changes.items()]
+        if "train.batch_size" in changes and self._settings.model.family == "own":
+            record.notes.append("If your model has batch norm, another batch changes its numerics.")
+        record.status = "failed" if record.error else "ok"
+        self._save()
+        return record
+
+    def _probe(self) -> Train | None:
+        """The default with its breakdown. While that does not fit, the batch is at least halved."""
+        record, candidate = self._record, self._given
+        while True:
+            trial, result = self._try(candidate, probing=True)
+            if len(record.trials) == 1:
+                record.workload = result.workload
+            if not trial.error:
+                record.default = record.best = trial
+                record.fabric = result.fabric
+                return result
+            batches = space.batches(self._settings, self._ranks)
+            smaller = [each for each in batches if 2 * each <= _batch(candidate)]
+            if not trial.out_of_memory or not smaller:
+                record.error = trial.error
+                return None
+            candidate = candidate | space.split(self._samples, smaller[0])
+
+    def _search(self, probe: Train) -> None:
+        record, default = self._record, self._record.trials[-1]
+        found = space.space_of(self._settings, probe)
+        candidates = found.candidates(default.settings)
+        record.space, record.candidates = found.values(), len(candidates)
+        record.notes += found.notes
+        predicted = self._predictions(probe, candidates)
+        start = next(place for place in candidates if candidates[place] == default.settings)
+        default.predicted_step_time_s = predicted.get(start)
+        trials = {start: default}
+        while True:
+            measured = {at: each.step_time_s for at, each in trials.items() if each.step_time_s}
+            record.best = trials[search.leader(measured)]
+            possible = {
+                place: predicted.get(place, 1.0)  # with no prediction, all look alike
+                for place, candidate in candidates.items()
+                if place in measured or (place not in trials and self._may_fit(candidate))
+            }
+            if (place := search.next_trial(possible, measured)) is None:
+                return
+            # Once there is something to confirm, time is kept for two rounds of that.
+            kept = 2 * min(2, self._rounds) * (record.best is not default)
+            trials[place], _ = self._try(candidates[place], more=kept)
+            trials[place].predicted_step_time_s = predicted.get(place)
+
+    def _predictions(self, probe: Train, candidates: dict[Place, Candidate]) -> dict[Place, float]:
+        if not probe.buckets or self._ranks == 1:  # the replay knows only DDP's buckets
+            return {}
+        sweep = self._take("all-reduce sweep", self._subject.sweep(probe.gradient_bytes or 0))
+        try:
+            curve = collectives.fit([sweep])
+        except UsageError:
+            self._record.notes.append(f"Nothing was predicted: the sweep {headline(sweep)}")
+            return {}
+        work, batch = work_of(probe), _batch(self._record.trials[-1].settings)
+
+        def predict(candidate: dict[str, Any]) -> float:
+            return step_time(
+                work.scaled(_batch(candidate) / batch),
+                lambda size: curve.time_s(size, self._ranks, probe.nodes).time_s,
+                bucket_mb=candidate["train.bucket_mb"],
+                accumulation=candidate["train.accumulation"],
+                compression=candidate["train.compression"],
+            )
+
+        return {place: predict(candidate) for place, candidate in candidates.items()}
+
+    def _may_fit(self, candidate: Candidate) -> bool:
+        """A batch that has never fitted rules out every larger one too."""
+        trials, batch = self._record.trials, _batch(candidate)
+        fitted = max(_batch(each.settings) for each in trials if not each.error)
+        return not any(
+            each.out_of_memory and fitted < _batch(each.settings) <= batch for each in trials
+        )
+
+    def _confirm(self, default: Trial, best: Trial) -> None:
+        """In fresh runs, since the best of several trials is partly the luckiest."""
+        record = self._record
+        before: list[Run] = []
+        after: list[Run] = []
+        sides = [(default, before), (best, after)]
+        for repeat in range(self._rounds):
+            # Each side goes first in turn, so that drift favours neither.
+            for more, (trial, results) in zip((1, 0), sides[:: (-1) ** repeat], strict=True):
+                changes = record.changes(trial)
+                run = afresh(self._subject.train(changes), len(record.trials), repeat)
+                results.append(self._take(f"confirming {spoken(changes)}", run, more))
+            found = compare(before, after, search.GAIN)
+            failed = [run for run in before + after if run.status != "ok"]
+            if failed or len(found.changes) != 1 or any(found.unmatched):
+                what = headline(failed[0]) if failed else "had another fabric or device"
+                record.notes.append(f"One of the confirming runs {what}")
+                record.verdict, record.confirmation = "unconfirmed", None
+                return
+            (change,) = found.changes
+            low, high = change.time_ratio_range
+            record.confirmation = Confirmation(
+                default_step_times_s=_step_times(before),
+                best_step_times_s=_step_times(after),
+                speedup=1 / change.time_ratio,
+                speedup_range=(1 / high, 1 / low),
+            )
+            record.verdict = _VERDICTS[change.verdict]
+            if repeat and change.verdict != "inconclusive":
+                return
+
+    def _try(
+        self, candidate: Candidate, probing: bool = False, more: int = 0
+    ) -> tuple[Trial, Train]:
+        changes = differing(candidate, self._given)
+        run = self._subject.train(changes | {"train.breakdown": True} if probing else changes)
+        result = cast(Train, self._take(spoken(changes), run, more))
+        trial = Trial(settings=candidate, run=run.id)
+        if result.status == "ok":
+            trial.step_time_s = result.step_time_s
+        else:
+            trial.error = result.error or "failed"
+            # Of a rank other than 0, only the message is kept.
+            trial.out_of_memory = bool(result.out_of_memory) or "out of memory" in trial.error
+        self._record.trials.append(trial)
+        return trial, result
+
+    def _take(self, title: str, run: PlannedRun, more: int = 0) -> Run:
+        if self._record.runs:
+            self._save()
+        result = self._budget.take(run, more)
+        self._record.runs.append(run.id)
+        say(f"[{len(self._record.runs)}] {title}: {headline(result)}")
+        for warning in result.warnings:
+            if (note := f"warning: {warning}") not in self._record.notes:
+                self._record.notes.append(note)
+        return result
+
+    def _save(self) -> None:
+        folder = self._subject.plan.out / "tunings" / self._subject.run.id.rpartition("-")[0]
+        folder.mkdir(parents=True, exist_ok=True)
+        storage.save(self._record, folder)
+
+    @contextmanager
+    def _while_time_lasts(self) -> Iterator[None]:
+        try:
+            yield
+        except OutOfTime:
+            self._record.out_of_time = True
+
+
+_VERDICTS: dict[str, Any] = {
+    "faster": "faster",
+    "same": "default",
+    "slower": "default",
+    "inconclusive": "unconfirmed",
+}
+
+
+def _batch(candidate: Candidate) -> int:
+    return cast(int, candidate["train.batch_size"])
+
+
+def _step_times(runs: Sequence[Run]) -> list[float]:
+    return [run.step_time_s for run in runs if isinstance(run, Train) and run.step_time_s]
