@@ -206,6 +206,8 @@ def _points(program: str, settings: Settings, given: Sequence[str]) -> list[tupl
 def _usual_ranks(program: str, settings: Settings) -> list[int]:
     launcher = launcher_for(settings)
     counts = launcher.default_ranks(settings)
+    if program == "roofline":  # of one device
+        return [1]
     if program == "links":
         return counts[-1:]
     if program == "mig":  # all that one node grants

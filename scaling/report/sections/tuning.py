@@ -54,8 +54,7 @@ def _draw(axes: Axes, record: Tuning) -> None:
             axes.text(0, row, " out of memory" if trial.out_of_memory else " failed", va="center")
     predicted = {row: at for row, each in enumerate(trials) if (at := each.predicted_step_time_s)}
     if predicted:
-        marks = {"color": "black", "markerfacecolor": "white", "label": "predicted"}
-        axes.plot(list(predicted.values()), list(predicted), "D", **marks)
+        axes.plot([*predicted.values()], [*predicted], "kD", mfc="white", label="predicted")
     names = [spoken(record.changes(each)).replace("train.", "") for each in trials]
     axes.set_yticks(range(len(trials)), [textwrap.fill(name, 30) for name in names], fontsize=8)
     axes.set(xlabel="time of a step", ylim=(len(trials) + 0.2, -0.5))

@@ -40,7 +40,7 @@ def next_trial(predicted: Times, measured: Times) -> Place | None:
         place
         for place in expected
         if _distance(place, best) == 1
-        and expected[place] < measured[best] * (1 + _DOUBT)
+        and predicted[place] < predicted[best] * (1 + _DOUBT)
         and not _in_vain_before(best, place, measured)
     ]
     return min(doubtful, key=expected.__getitem__, default=None)

@@ -103,7 +103,7 @@ def _keeps_its_batch(settings: Settings) -> bool:
 
 
 def _named(key: str, values: Sequence[str]) -> Axis:
-    return {"": {}} | {value: {key: value} for value in values}
+    return {value: {key: value} if value else {} for value in ["", *values]}
 
 
 def _add_nccl(space: Space, settings: Settings, probe: Train) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, cast
 
 from scaling.analysis.comparison import compare
@@ -63,6 +64,10 @@ class _Tuner:
             record.verdict = "default"
         changes = record.changes(record.chosen())
         record.overrides = [f"{key}={value}" for key, value in changes.items()]
+        if record.best and any(_is_faster(each, record.best) for each in record.trials):
+            record.notes.append(
+                f"A later trial was under {search.GAIN:.0%} faster, too little to take the lead."
+            )
         if "train.batch_size" in changes and self._settings.model.family == "own":
             record.notes.append("If your model has batch norm, another batch changes its numerics.")
         record.status = "failed" if record.error else "ok"
@@ -122,11 +127,12 @@ class _Tuner:
             self._record.notes.append(f"Nothing was predicted: the sweep {headline(sweep)}")
             return {}
         work, batch = work_of(probe), _batch(self._record.trials[-1].settings)
+        all_reduce_s = cache(lambda size: curve.time_s(size, self._ranks, probe.nodes).time_s)
 
         def predict(candidate: dict[str, Any]) -> float:
             return step_time(
                 work.scaled(_batch(candidate) / batch),
-                lambda size: curve.time_s(size, self._ranks, probe.nodes).time_s,
+                all_reduce_s,
                 bucket_mb=candidate["train.bucket_mb"],
                 accumulation=candidate["train.accumulation"],
                 compression=candidate["train.compression"],
@@ -223,6 +229,10 @@ _VERDICTS: dict[str, Any] = {
 
 def _batch(candidate: Candidate) -> int:
     return cast(int, candidate["train.batch_size"])
+
+
+def _is_faster(one: Trial, other: Trial) -> bool:
+    return bool(one.step_time_s and other.step_time_s and one.step_time_s < other.step_time_s)
 
 
 def _step_times(runs: Sequence[Run]) -> list[float]:

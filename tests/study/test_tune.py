@@ -1,0 +1,250 @@
+"""The tuner on a made-up machine with GPUs, whose times are known, and on real ranks."""
+
+import contextlib
+import os
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from click.testing import CliRunner
+
+from scaling.analysis.blank import blank_record
+from scaling.analysis.buckets import filled
+from scaling.analysis.prediction.replay import even_work, step_time
+from scaling.cli import main
+from scaling.config.compose import load_settings
+from scaling.config.limits import Device, batch_per_rank
+from scaling.errors import UsageError
+from scaling.readers import paths
+from scaling.records import storage
+from scaling.records.machine import NcclLog
+from scaling.records.tuning import Trial, Tuning
+from scaling.report.tuning_lines import lines_to_paste
+from scaling.report.tuning_text import sentences_of
+from scaling.study import launchers
+from scaling.study.launchers.base import Layout
+from scaling.study.tune import budget
+from scaling.study.tune.planning import plan_tunings
+from scaling.study.tune.space import space_of
+from scaling.study.tune.tuner import tune
+from tests import made_up, ranks
+
+GRADIENT_BYTES = 400 * 2**20
+ENDED = SimpleNamespace(poll=lambda: "exit status 0", fetch=lambda: None)
+
+
+class Machine:
+    """Two GPUs. Each run takes a minute of its clock."""
+
+    def __init__(self):
+        self.kind, self.started = "cuda", []
+        self.bytes_per_s, self.largest_batch = 5e9, 1000
+        self.factor = lambda run: 1
+
+    def device(self, settings):
+        return Device(kind=self.kind, name="Made-up")
+
+    def default_ranks(self, settings):
+        return [1, 2]
+
+    def layout(self, settings, ranks):
+        return Layout(1, ranks)
+
+    def find(self, run, folder):
+        return None
+
+    def start(self, run, folder):
+        self.started.append(run)
+        size, devices = run.layout.ranks, [self.device(run.settings)]
+        record = blank_record(run.program, run.settings, run.assignment, devices, size)
+        record.status, record.backend, record.nodes = "ok", "nccl", 1
+        record.environment = {"nccl": "2.27.3"}
+        if run.program == "train":
+            self.train(run, record)
+        else:
+            times = {4**power: self.all_reduce_s(4**power) for power in range(9, 16)}
+            record.points = made_up.collective(size, times).points
+        storage.save(record, folder)
+        return ENDED
+
+    def all_reduce_s(self, size):
+        return 1e-4 + size / self.bytes_per_s
+
+    def train(self, run, record):
+        train, batch = run.settings.train, batch_per_rank(run.settings, run.layout.ranks)
+        if batch > self.largest_batch:
+            record.status, record.error = "failed", "rank 1 on a ran out of memory at a batch of"
+            return
+        work, passes = even_work(GRADIENT_BYTES, 0.02 * batch), train.accumulation
+        sending = {"bucket_mb": train.bucket_mb, "compression": train.compression}
+        step_s = step_time(work, self.all_reduce_s, accumulation=passes, **sending)
+        record.step_time_s = step_s * self.factor(run)
+        record.samples_per_s = batch * passes * run.layout.ranks / record.step_time_s
+        record.accumulation, record.gradient_bytes = passes, GRADIENT_BYTES
+        record.gradients, record.buckets = work.gradients, filled(work.gradients, **sending)
+        record.breakdown_s = {"compute": work.pass_s * passes, "input": 0, "optimizer": 0}
+        record.breakdown_s["exposed_communication"] = step_s - work.pass_s * passes
+
+
+@pytest.fixture
+def machine(monkeypatch, tmp_path):
+    machine = Machine()
+    monkeypatch.setitem(launchers.LAUNCHERS, "local", lambda: machine)
+    clock = SimpleNamespace(monotonic=lambda: 60 * len(machine.started))
+    monkeypatch.setattr(budget, "time", clock)
+    monkeypatch.chdir(tmp_path)
+    launchers._named.cache_clear()
+    yield machine
+    launchers._named.cache_clear()
+
+
+def tuned(*overrides):
+    (record,) = tune(*plan_tunings(["out=out", "device=cuda", "tune.seconds=6000", *overrides]))
+    return record
+
+
+ACCUMULATING = ["train.batch_size=1", "train.accumulation=8"]
+
+
+def test_it_finds_the_largest_batch_that_fits_and_the_algorithm_and_resumes(machine):
+    machine.largest_batch = 4
+    machine.factor = lambda run: 0.9 if run.settings.nccl == {"NCCL_ALGO": "allreduce:Tree"} else 1
+    record = tuned(*ACCUMULATING)
+    assert record.verdict == "faster"
+    assert {"train.batch_size=4", "nccl.NCCL_ALGO=allreduce:Tree"} < set(record.overrides)
+    assert [each.settings["train.batch_size"] for each in record.trials if each.error] == [8]
+    assert record.runs == [run.id for run in machine.started]
+    for run in machine.started:
+        assert run.settings.train.batch_size * run.settings.train.accumulation == 8
+        assert run.settings.train.compression is None
+    assert not set(record.runs[-4:]) & {trial.run for trial in record.trials}
+    assert record.default.predicted_step_time_s == pytest.approx(record.default.step_time_s, 0.02)
+
+    assert tuned(*ACCUMULATING).trials == record.trials
+    assert len(machine.started) == len(record.runs)
+
+
+def test_the_budget_keeps_time_to_confirm_and_a_second_one_goes_on(machine):
+    record = tuned(*ACCUMULATING, "tune.seconds=420")
+    assert (len(machine.started), record.verdict, record.out_of_time) == (7, "faster", True)
+    longer = tuned(*ACCUMULATING)
+    assert longer.trials[:2] == record.trials
+    assert not longer.out_of_time
+    assert not set(longer.runs[-4:]) & set(record.runs)
+
+
+def test_a_leader_that_there_was_no_time_to_confirm_is_not_advised(machine):
+    record = tuned(*ACCUMULATING, "tune.seconds=200")
+    assert (record.verdict, record.overrides, lines_to_paste(record)) == ("unconfirmed", [], [])
+    assert "not confirmed" in sentences_of(record)[0]
+
+
+def test_a_lucky_trial_is_caught_by_the_confirmation(machine):
+    machine.bytes_per_s = 1e12
+    machine.factor = lambda run: 0.9 if len(machine.started) == 3 else 1
+    record = tuned()
+    assert record.best == record.trials[1]
+    assert (record.verdict, record.overrides) == ("default", [])
+    assert sentences_of(record)[0].startswith("Nothing beats the default")
+    assert not any(run.settings.nccl for run in machine.started)  # there was nothing to gain
+
+
+def test_a_default_that_does_not_fit_gives_way_to_one_that_does(machine):
+    machine.largest_batch, machine.bytes_per_s = 2, 1e12
+    record = tuned()
+    assert [each.out_of_memory for each in record.trials[:3]] == [True, True, False]
+    assert record.overrides == ["train.batch_size=2", "train.accumulation=4"]
+
+
+def test_a_model_that_never_fits_fails_the_command(machine):
+    machine.largest_batch = 0
+    done = CliRunner().invoke(main, ["tune", "out=out", "train.batch_size=2"])
+    assert done.exit_code == 1
+    assert "the default failed: rank 1 on a ran out of memory" in done.stdout
+
+
+def probed(*overrides, **fields):
+    usual = {"backend": "nccl", "environment": {"nccl": "2.27.3"}}
+    probe = made_up.train(2, 1, gradients=even_work(GRADIENT_BYTES, 1).gradients, **usual | fields)
+    return space_of(load_settings(overrides), probe).values()
+
+
+def test_numerics_change_only_when_allowed():
+    assert "train.compression" not in probed()
+    assert probed("tune.change_numerics=true")["train.compression"] == [None, "bf16"]
+    assert probed("model=resnet-small")["train.batch_size"] == [8]
+    allowed = probed("model=resnet-small", "tune.change_numerics=true")
+    assert allowed["train.batch_size"] == [8, 4, 2, 1]
+
+
+def test_nccl_gets_only_values_that_its_version_takes_and_that_are_safe():
+    assert probed()["nccl.NCCL_ALGO"] == [None, "allreduce:Ring", "allreduce:Tree"]
+    assert probed()["nccl.NCCL_PROTO"] == [None, "Simple", "LL"]
+    older = NcclLog(origin="measured", nccl_version="2.21.5", variables={"NCCL_PROTO": "simple"})
+    assert probed(nccl_log=older)["nccl.NCCL_ALGO"] == [None, "Ring", "Tree"]
+    assert "nccl.NCCL_PROTO" not in probed(nccl_log=older)
+    assert not {"nccl.NCCL_ALGO", "train.bucket_mb"} & set(probed("strategy=fsdp"))
+    assert not any(key.startswith("nccl") for key in probed(backend="gloo"))
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("command=train.py", "give it your model"),
+        ("experiment=weak", "leave out experiment"),
+        ("train.bucket_mb=1,5", "several values"),
+        ("train.global_batch_size=7", "do not divide"),
+        ("tune.seconds=0", "greater than 0"),
+    ],
+)
+def test_what_cannot_be_tuned_is_refused(machine, override, message):
+    with pytest.raises(UsageError, match=message):
+        plan_tunings([override])
+
+
+def test_real_ranks_are_probed_predicted_tried_and_reported(machine, monkeypatch, tmp_path):
+    def start(run, folder):
+        machine.started.append(run)
+        overrides, variables = [*run.overrides, f"out={folder}"], run.assignment.variables()
+        assert not any(
+            ranks.launch(
+                tmp_path / run.id, 2, run.program, *overrides, variables=variables
+            ).statuses
+        )
+        return ENDED
+
+    machine.kind, machine.start = "cpu", start
+    short = ["device=cpu", "model=gpt-micro", "train.steps=2", "train.warmup_steps=2", *ranks.QUICK]
+    done = CliRunner().invoke(main, ["tune", *short, "tune.seconds=180", f"out={tmp_path}/out"])
+    assert done.exit_code == 0, done.output
+    (record,) = (each for each in paths.read(["out"]) if isinstance(each, Tuning))
+    assert (record.origin, record.fabric, record.global_batch_size) == ("measured", "loopback", 16)
+    assert all(each.predicted_step_time_s and each.step_time_s for each in record.trials)
+    assert len(record.space["train.bucket_mb"]) > 2
+    assert "candidates tried" in done.stdout
+    assert "candidates tried" in (tmp_path / "out" / "report.html").read_text()
+
+
+def test_the_lines_to_paste_run(monkeypatch):
+    changes = {"train.bucket_mb": 0.5, "train.compression": "fp16", "nccl.NCCL_PROTO": "Simple"}
+    changes |= {"train.batch_size": 2, "train.accumulation": 3}
+    trials = [Trial(settings={}, run="a"), Trial(settings=changes, run="b")]
+    facts = {"workload": "toy", "world_size": 1, "strategy": "ddp", "global_batch_size": 6}
+    record = Tuning(origin="measured", verdict="faster", trials=trials, best=trials[1], **facts)
+    monkeypatch.setenv("NCCL_PROTO", "")
+    script = {
+        "os": os,
+        "contextlib": contextlib,
+        "DistributedDataParallel": torch.nn.parallel.DistributedDataParallel,
+        "model": torch.nn.Linear(1, 1),
+        "batches": iter(torch.arange(6.0).view(3, 2, 1)),
+        "loss_of": lambda model, batch: model(batch).mean(),
+    }
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        exec("\n".join(lines_to_paste(record)), script)
+    finally:
+        dist.destroy_process_group()
+    assert script["model"].module.weight.grad.item() == pytest.approx(2.5, 1e-3)
+    assert (script["model"].bucket_bytes_cap, os.environ["NCCL_PROTO"]) == (2**19, "Simple")
