@@ -16,6 +16,10 @@ patches:
             containers:
               - name: node
                 args: [device=cpu]
+                env:
+                  # The image says `all`, which shows a pod that asked for no GPU all of its node's.
+                  - name: NVIDIA_VISIBLE_DEVICES
+                    value: void
                 resources:
                   limits:
                     nvidia.com/gpu: null
