@@ -1,5 +1,6 @@
 """GPUs, and the links between them, as NVIDIA's management library describes them."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import combinations
@@ -20,10 +21,9 @@ PCIE_PATHS = {
     pynvml.NVML_TOPOLOGY_SYSTEM: "SYS",
 }
 
-NVLINK_ERRORS = {
-    "nvlink_replays": pynvml.NVML_NVLINK_ERROR_DL_REPLAY,
-    "nvlink_recoveries": pynvml.NVML_NVLINK_ERROR_DL_RECOVERY,
-}
+# From nvml.h, since the older releases of pynvml lack them.
+LINK_RECOVERY_EVENTS = 215  # NVML_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_EVENTS
+LINK_ASLEEP = 2  # NVML_NVLINK_STATE_SLEEP
 
 # These two say that the GPU has no such thing. Any other error leaves the question open.
 ABSENT = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_INVALID_ARGUMENT)
@@ -66,7 +66,10 @@ def _device(index: int) -> _Device | None:
     handle = ask(pynvml.nvmlDeviceGetHandleByIndex, index)
     if handle is None:
         return None
-    far_ends = _far_ends(handle)
+    nvlinks = _nvlinks(handle)
+    far_ends = None
+    if nvlinks is not None:
+        far_ends = [_far_end(handle, link) for link, active in nvlinks.items() if active]
     memory = ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
     mig = mig_enabled(handle)
     gpu = Gpu(
@@ -84,12 +87,12 @@ def _device(index: int) -> _Device | None:
         slices=_slices(handle) if mig else [],
         firmware=ask(pynvml.nvmlDeviceGetVbiosVersion, handle),
         power_limit_w=(ask(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle) or 0) / 1000 or None,
-        counters=_counters(handle, len(far_ends or [])),
+        counters=_counters(handle, list(nvlinks or [])),
     )
     return _Device(handle, gpu, far_ends)
 
 
-def _counters(handle: Any, nvlinks: int) -> dict[str, int]:
+def _counters(handle: Any, nvlinks: list[int]) -> dict[str, int]:
     uncorrected = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
     remapped = ask(pynvml.nvmlDeviceGetRemappedRows, handle)
     counters = {
@@ -97,11 +100,26 @@ def _counters(handle: Any, nvlinks: int) -> dict[str, int]:
         "row_remap_failed": remapped[3] if remapped else None,
         "pcie_replays": ask(pynvml.nvmlDeviceGetPcieReplayCounter, handle),
     }
-    for name, kind in NVLINK_ERRORS.items():
-        query = pynvml.nvmlDeviceGetNvLinkErrorCounter
-        counts = [ask(query, handle, link, kind) for link in range(nvlinks)]
-        counters[name] = sum(counts) if counts and None not in counts else None
-    return {name: int(count) for name, count in counters.items() if count is not None}
+    known = Counter({name: int(count) for name, count in counters.items() if count is not None})
+    for link in nvlinks:  # a link that is down may have counted why
+        known.update(_link_errors(handle, link))
+    return dict(known)
+
+
+def _link_errors(handle: Any, link: int) -> dict[str, int]:
+    query = pynvml.nvmlDeviceGetNvLinkErrorCounter
+    replays = ask(query, handle, link, pynvml.NVML_NVLINK_ERROR_DL_REPLAY)
+    recoveries = ask(query, handle, link, pynvml.NVML_NVLINK_ERROR_DL_RECOVERY)
+    if events := _field(handle, LINK_RECOVERY_EVENTS, link):  # Blackwell has it in their place
+        recoveries = events.ullVal
+    counts = {"nvlink_replays": replays, "nvlink_recoveries": recoveries}
+    return {name: count for name, count in counts.items() if count is not None}
+
+
+def _field(handle: Any, field: int, link: int) -> Any:
+    """The call succeeds even where the field does not."""
+    values = ask(pynvml.nvmlDeviceGetFieldValues, handle, [(field, link)])
+    return values[0].value if values and values[0].nvmlReturn == pynvml.NVML_SUCCESS else None
 
 
 def _address(pci: Any) -> str | None:
@@ -109,16 +127,23 @@ def _address(pci: Any) -> str | None:
     return f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0" if pci else None
 
 
-def _far_ends(handle: Any) -> list[str | None] | None:
-    ends = []
+def _nvlinks(handle: Any) -> dict[int, bool] | None:
+    """Whether each link is active. One that sleeps to save power is, and wakes with traffic."""
+    active = {}
     for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
         try:
-            if pynvml.nvmlDeviceGetNvLinkState(handle, link) == pynvml.NVML_FEATURE_ENABLED:
-                ends.append(_far_end(handle, link))
+            state = pynvml.nvmlDeviceGetNvLinkState(handle, link)
         except pynvml.NVMLError as error:
             if error.value not in ABSENT:
                 return None
-    return ends
+        else:
+            active[link] = state == pynvml.NVML_FEATURE_ENABLED or _asleep(handle, link)
+    return active
+
+
+def _asleep(handle: Any, link: int) -> bool:
+    state = _field(handle, pynvml.NVML_FI_DEV_NVLINK_GET_STATE, link)
+    return state is not None and state.uiVal == LINK_ASLEEP
 
 
 def _far_end(handle: Any, link: int) -> str | None:
@@ -126,7 +151,7 @@ def _far_end(handle: Any, link: int) -> str | None:
     if kind == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
         return SWITCH
     pci = ask(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link)
-    if pci and pci.busId.lower().startswith("fffffff"):
+    if pci and (not pci.busId or pci.busId.lower().startswith("fffffff")):
         # Hidden from this virtual machine. NCCL takes it for a switch (its graph/xml.cc).
         return None if kind == pynvml.NVML_NVLINK_DEVICE_TYPE_GPU else SWITCH
     return _address(pci)

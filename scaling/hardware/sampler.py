@@ -3,16 +3,18 @@
 import threading
 import time
 from collections import Counter, defaultdict
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from statistics import fmean
 from typing import Any, Self
 
 import pynvml
 
+from scaling.hardware.mig import is_slice
 from scaling.hardware.nvml import ask, mig_enabled
 from scaling.records.training import GpuUse
 
-_EVERY_S = 0.1  # NVML refreshes its readings no faster
+# NVML's utilisation is itself a mean over 1/6 to 1 s, and on newer GPUs its power over 1 s.
+_EVERY_S = 0.1
 
 # The bits of nvmlClocksEventReasons that mean a slower clock under load.
 _THROTTLES = {
@@ -29,12 +31,15 @@ class GpuSampler:
 
     def __init__(self, uuid: str | None) -> None:
         self._handle: Any = None
-        if uuid:
+        self._nvml = ExitStack()
+        # Under MIG the readings would be the whole card's, and not this slice's.
+        if uuid and not is_slice(uuid):
             with suppress(pynvml.NVMLError):
                 pynvml.nvmlInit()
+                self._nvml.callback(ask, pynvml.nvmlShutdown)
                 self._handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
         if self._handle is not None and mig_enabled(self._handle):
-            self._handle = None  # the readings would be the whole card's, and not this slice's
+            self._handle = None
         self._readings: dict[str, list[int]] = defaultdict(list)
         self._samples = 0
         self._seconds = 0.0
@@ -51,6 +56,7 @@ class GpuSampler:
         self._done.set()
         if self._handle is not None:
             self._thread.join()
+        self._nvml.close()
 
     def use(self, rank: int) -> GpuUse | None:
         if self._handle is None:
@@ -87,11 +93,14 @@ class GpuSampler:
 
     def _sample(self) -> None:
         rates = ask(pynvml.nvmlDeviceGetUtilizationRates, self._handle)
+        reasons = ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons, self._handle)
+        if reasons is None:  # older drivers have only the name that NVML 13 deprecates
+            reasons = ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, self._handle)
         found = {
             "utilisation": rates.gpu if rates else None,
             "clock": ask(pynvml.nvmlDeviceGetClockInfo, self._handle, pynvml.NVML_CLOCK_SM),
             "power": ask(pynvml.nvmlDeviceGetPowerUsage, self._handle),
-            "reasons": ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, self._handle),
+            "reasons": reasons,
         }
         self._samples += 1
         for name, value in found.items():

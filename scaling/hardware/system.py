@@ -30,10 +30,10 @@ def survey(root: Path, gpu_addresses: Iterable[str | None]) -> System:
 
 
 def nccl_settings(site_file: Path, variables: Mapping[str, str]) -> dict[str, str]:
-    """As NCCL reads them: the environment wins over the user's file, and that over the site's."""
+    """As NCCL reads them: the first value wins, in the environment, the user's file, the site's."""
     own_file = variables.get("NCCL_CONF_FILE") or f"{variables.get('HOME', '')}/.nccl.conf"
-    written = f"{text(site_file)}\n{text(Path(own_file))}"
-    settings = dict(re.findall(r"^(\w+)=(.*)", written, re.MULTILINE)) | dict(variables)
+    written = f"{text(Path(own_file))}\n{text(site_file)}"
+    settings = dict(re.findall(r"^(\w+)=(.*)", written, re.MULTILINE)[::-1]) | dict(variables)
     return {
         name: withheld(value)
         for name, value in sorted(settings.items())

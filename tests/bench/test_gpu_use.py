@@ -18,11 +18,13 @@ def unsupported(*_):
 def made_up(reasons=0x04):
     return {
         "nvmlInit": lambda: None,
+        "nvmlShutdown": lambda: None,
         "nvmlDeviceGetHandleByUUID": lambda uuid: uuid,
         "nvmlDeviceGetMigMode": unsupported,
         "nvmlDeviceGetUtilizationRates": lambda _: SimpleNamespace(gpu=90),
         "nvmlDeviceGetClockInfo": lambda _, kind: 1500,
         "nvmlDeviceGetPowerUsage": lambda _: 400_000,
+        "nvmlDeviceGetCurrentClocksEventReasons": unsupported,
         "nvmlDeviceGetCurrentClocksThrottleReasons": lambda _: reasons,
         "nvmlDeviceGetTotalEnergyConsumption": itertools.count(7, 60_000).__next__,
     }
@@ -68,3 +70,20 @@ def test_no_library_or_a_mig_slice_gives_no_readings(monkeypatch, fault):
     put_in_place(made_up() | fault, monkeypatch.setattr)
     with sampler.GpuSampler("GPU-0") as sampling:
         assert sampling.use(0) is None
+
+
+def test_a_slice_is_not_sampled_through_its_own_handle(monkeypatch):
+    put_in_place(made_up(), monkeypatch.setattr)
+    with sampler.GpuSampler("MIG-0") as sampling:
+        assert sampling.use(0) is None
+
+
+def test_a_new_driver_is_asked_by_the_new_name_and_left_as_it_was(monkeypatch):
+    calls = []
+    own = {"nvmlInit": lambda: calls.append(1), "nvmlShutdown": lambda: calls.append(-1)}
+    own["nvmlDeviceGetCurrentClocksEventReasons"] = lambda _: 0x80
+    put_in_place(made_up() | own, monkeypatch.setattr)
+    with sampler.GpuSampler("GPU-0") as sampling:
+        wait_until(lambda: sampling.use(0).samples)
+    assert sampling.use(0).throttled == {"power_brake": 1}
+    assert calls == [1, -1]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import pynvml
 
 HIDDEN = "hidden"  # the far end of an NVLink that a virtual machine may not see
+NAMELESS = "nameless"  # the same, as some drivers give it
 SWITCH = "switch"
 
 
@@ -15,6 +16,8 @@ class Card:
     nvlinks: list = field(default_factory=list)  # each SWITCH, HIDDEN, a bus, or None if down
     slices: list | None = None  # each a profile, or None for an empty place
     refused: tuple = ()
+    link_errors: dict = field(default_factory=dict)  # by link, of either kind
+    fields: dict = field(default_factory=dict)  # by field id and link
 
 
 def error(name):
@@ -78,15 +81,31 @@ class Driver:
     def nvmlDeviceGetNvLinkState(self, card, link):
         if link >= len(card.nvlinks):
             raise error("INVALID_ARGUMENT" if card.nvlinks else "NOT_SUPPORTED")
-        return int(card.nvlinks[link] is not None)
+        asleep = card.fields.get((pynvml.NVML_FI_DEV_NVLINK_GET_STATE, link)) == 2
+        return int(card.nvlinks[link] is not None and not asleep)
+
+    def nvmlDeviceGetNvLinkErrorCounter(self, card, link, kind):
+        if link not in card.link_errors:
+            raise error("NOT_SUPPORTED")
+        return card.link_errors[link]
+
+    def nvmlDeviceGetFieldValues(self, card, asked):
+        values = (pynvml.c_nvmlFieldValue_t * len(asked))()
+        for value, key in zip(values, asked, strict=True):
+            value.nvmlReturn = 0 if key in card.fields else pynvml.NVML_ERROR_NOT_SUPPORTED
+            value.value.ullVal = card.fields.get(key, 0)
+        return values
 
     def nvmlDeviceGetNvLinkRemoteDeviceType(self, card, link):
         return {
             SWITCH: pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH,
             HIDDEN: pynvml.NVML_NVLINK_DEVICE_TYPE_UNKNOWN,
+            NAMELESS: pynvml.NVML_NVLINK_DEVICE_TYPE_UNKNOWN,
         }.get(card.nvlinks[link], pynvml.NVML_NVLINK_DEVICE_TYPE_GPU)
 
     def nvmlDeviceGetNvLinkRemotePciInfo(self, card, link):
+        if card.nvlinks[link] == NAMELESS:
+            return pynvml.nvmlPciInfo_t()
         if card.nvlinks[link] == HIDDEN:
             return pynvml.nvmlPciInfo_t(busId="FFFFFFFF:FF:FF.0")
         return pci(card.nvlinks[link])

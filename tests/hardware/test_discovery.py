@@ -2,6 +2,7 @@ import pynvml
 import pytest
 
 from scaling.hardware.discovery import discover
+from scaling.hardware.system import nccl_settings
 from scaling.records.storage import from_json, to_json
 from tests.hardware import machines
 from tests.hardware.machines import HIDDEN, SWITCH, Card, hca, install, interface, numa_node, plug
@@ -11,7 +12,7 @@ def labels(topology):
     return {(link.a, link.b): link.label for link in topology.links}
 
 
-@pytest.mark.parametrize("far_end", [SWITCH, HIDDEN])
+@pytest.mark.parametrize("far_end", [SWITCH, HIDDEN, machines.NAMELESS])
 def test_nvswitch_joins_every_pair(monkeypatch, tmp_path, far_end):
     driver = install(monkeypatch, [Card(0x10 + n, nvlinks=[far_end] * 18) for n in range(8)])
     topology = discover(tmp_path)
@@ -27,6 +28,31 @@ def test_a_gpu_with_links_down_has_fewer_to_every_peer(monkeypatch, tmp_path):
     topology = discover(tmp_path)
     assert labels(topology) == {(0, 1): "NV16", (0, 2): "NV18", (1, 2): "NV16"}
     assert [gpu.nvlinks for gpu in topology.gpus] == [18, 16, 18]
+
+
+def test_a_sleeping_link_is_not_down(monkeypatch, tmp_path):
+    states = {(pynvml.NVML_FI_DEV_NVLINK_GET_STATE, link): n for link, n in enumerate([2, 1, 0])}
+    install(monkeypatch, [Card(1, nvlinks=[SWITCH, SWITCH, None], fields=states)])
+    assert discover(tmp_path).gpus[0].nvlinks == 2
+
+
+def test_errors_are_summed_over_every_link_that_counts_them(monkeypatch, tmp_path):
+    links, events = [None, None, SWITCH], pynvml.NVML_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_EVENTS
+    hopper = Card(1, nvlinks=links, link_errors={1: 3, 2: 4})
+    blackwell = Card(2, nvlinks=links, fields={(events, 1): 0, (events, 2): 5})
+    install(monkeypatch, [hopper, blackwell, Card(3, nvlinks=links, link_errors={2: 0})])
+    assert [gpu.counters for gpu in discover(tmp_path).gpus] == [
+        {"nvlink_replays": 7, "nvlink_recoveries": 7},
+        {"nvlink_recoveries": 5},
+        {"nvlink_replays": 0, "nvlink_recoveries": 0},
+    ]
+
+
+def test_of_nccls_settings_the_first_value_wins(tmp_path):
+    machines.write(tmp_path, site="NCCL_A=site\nNCCL_B=site\nNCCL_C=site\nNCCL_C=again")
+    machines.write(tmp_path, **{".nccl.conf": "NCCL_A=own\n#NCCL_C=own\nNCCL_B=own"})
+    settings = nccl_settings(tmp_path / "site", {"HOME": str(tmp_path), "NCCL_A": "variable"})
+    assert settings == {"NCCL_A": "variable", "NCCL_B": "own", "NCCL_C": "site"}
 
 
 def test_bridged_pairs_meet_other_pairs_over_pcie(monkeypatch, tmp_path):
