@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
-from scaling.analysis.prediction.algorithms import RINGS, USUAL_NODE, Shape
+from scaling.analysis.prediction.algorithms import USUAL_NODE, Shape
 from scaling.analysis.prediction.anchor import Anchor, Estimate, anchor
 from scaling.analysis.prediction.measured import Curve, families, named
 from scaling.errors import UsageError
@@ -124,11 +124,8 @@ def _same_links(one: Curve, other: Curve) -> bool:
 
 
 def _algorithm(nearest: Anchor, shape: Shape) -> str:
-    if any(route.tree for route in nearest.routes(shape)):
-        return "NCCL takes the faster of a ring and a tree at each size"
-    return (
-        "a ring at each size" if nearest.curve.op in RINGS else "ranks send to each other directly"
-    )
+    names = list(dict.fromkeys(route.name for route in nearest.routes(shape)))
+    return f"it runs as {' or '.join(names)}" + ", whichever is faster at a size" * (len(names) > 1)
 
 
 def _trends(nearest: Anchor, shape: Shape) -> list[str]:

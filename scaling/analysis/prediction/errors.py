@@ -74,7 +74,7 @@ def rate_range(run: Train) -> tuple[float, float] | None:
     if run.step_time_range_s and run.step_time_s and run.samples_per_s:
         batch = run.samples_per_s * run.step_time_s
         return batch / run.step_time_range_s[1], batch / run.step_time_range_s[0]
-    return run.prediction and run.prediction.samples_per_s_range
+    return run.prediction.samples_per_s_range if run.prediction else None
 
 
 def errors(records: Iterable[Record]) -> list[Error]:

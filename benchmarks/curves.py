@@ -1,0 +1,114 @@
+"""Predictions from curves and tables against the true results, all through `scaling predict`."""
+
+import csv
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import fmean, median
+
+from benchmarks.launches import python, study, verdict
+from scaling.analysis.grouping import grouped
+from scaling.analysis.prediction.errors import Check, by_size, errors, mean_absolute
+from scaling.readers.paths import read
+from scaling.records.runs import Run
+
+CORPUS = Path(__file__).resolve().parents[2] / "shared" / "corpus"
+
+# The logs to predict from, the true one, and the targets up to 64 KiB and from 16 MiB.
+_SERIES = [
+    ("a100-slingshot-00[28]", "a100-slingshot-256", 0.2, 0.15),
+    ("a100-slingshot-00[28]", "a100-slingshot-540", 0.2, 0.15),
+    ("a100-tcp-00[28]", "a100-tcp-128", 0.2, None),
+    ("a100-slingshot-002", "a100-slingshot-008", None, None),
+    ("a100-slingshot-002", "a100-slingshot-540", None, None),
+    ("a100-tcp-002", "a100-tcp-128", None, None),
+    ("v100-ethernet-2", "v100-ethernet-4", None, None),
+    ("a100-nvswitch-[24]", "a100-nvswitch-8", None, None),
+    ("a100-nvswitch-2", "a100-nvswitch-8", None, None),
+    ("rtx4090-pcie-2", "rtx4090-pcie-8", None, None),
+    ("h100-01node-x4", "h100-01node-x8", None, None),
+    ("h100-10node-x[12]", "h100-10node-x4", None, None),
+    ("h100-10node-x[124]", "h100-10node-x8", None, None),
+]
+# Ranks in a node, and the links.
+_EMULATED = [
+    (1, ["emulate.gpu=h100"]),
+    (1, ["emulate.gpu=h100", "emulate.network=ndr"]),
+    (2, ["emulate.gpu=h100"]),
+    (2, ["emulate.gpu=h100", "emulate.network=ndr", "emulate.nics=2"]),
+    (1, ["emulate.rate=100mbit", "train.steps=10"]),
+    (2, ["emulate.rate=400mbit", "emulate.node_rate=50mbit", "train.steps=10"]),
+]
+
+
+def _predicted(given: list[Path], truth: list[Run]) -> list[tuple[Run, list[Check]]]:
+    """The command never sees the truth."""
+    with tempfile.TemporaryDirectory() as folder:
+        saved = Path(folder, "predicted.json")
+        ranks = f"--ranks={truth[0].world_size}"
+        saved.write_text(python("-m", "scaling", "predict", *given, ranks, "--json"))
+        return [(error.real, error.checks) for error in errors([*read([saved]), *truth])]
+
+
+def _ranges(checks: list[Check]) -> tuple[float, float]:
+    ratios = [each.range_s[1] / each.range_s[0] for each in checks if each.range_s]
+    return fmean(bool(each.in_range) for each in checks), median(ratios)
+
+
+def collectives() -> Iterator[bool]:
+    for given, truth, small, large in _SERIES:
+        logs, true_logs = (sorted(CORPUS.glob(f"nccl-tests/{each}*")) for each in (given, truth))
+        runs = [each for each in read(true_logs) if isinstance(each, Run)]
+        for real, checks in _predicted(logs, runs):
+            print(f"{given} to {truth}, {real.workload.split()[0]}")
+            for sizes, own in by_size(checks).items():
+                error, (held, ratio) = mean_absolute(own), _ranges(own)
+                figure = f"{error:.1%}; ranges hold {held:.0%}, high to low {ratio:.2f}"
+                target = {"up to 64 KiB": small, "from 16 MiB": large}.get(sizes)
+                if target:
+                    yield verdict(f"  {sizes}", figure, f"at most {target:.0%}", error <= target)
+                else:
+                    print(f"  {sizes:<40}{figure}")
+                if small and sizes == "from 16 MiB":
+                    yield verdict(
+                        "  its ranges", "", "80%, at most 2.6", held >= 0.8 and ratio <= 2.6
+                    )
+
+
+def _last_from_the_rest(rows: list[dict[str, str]]) -> Check:
+    with tempfile.TemporaryDirectory() as folder:
+        rest, whole = Path(folder, "rest.csv"), Path(folder, "whole.csv")
+        for path, own in ((rest, rows[:-1]), (whole, rows)):
+            with path.open("w", newline="") as file:
+                writer = csv.DictWriter(file, list(rows[0]))
+                writer.writeheader()
+                writer.writerows(own)
+        truth = [each for each in read([whole])[-1:] if isinstance(each, Run)]
+        return _predicted([rest], truth)[0][1][0]
+
+
+def tables() -> Iterator[bool]:
+    with (CORPUS / "published/nvidia-deeplearningexamples.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    same = "model", "precision", "per_gpu_batch", "gpu", "interconnect"
+    curves = grouped(rows, lambda row: tuple(row[each] for each in same))
+    checks = [_last_from_the_rest(curve) for curve in curves if len(curve) > 2]
+    error, (held, ratio) = mean_absolute(checks), _ranges(checks)
+    figure = f"{error:.1%}; ranges hold {held:.0%}, high to low {ratio:.2f}"
+    yield verdict(f"{len(checks)} published weak curves", figure, "at most 3%", error <= 0.03)
+
+
+def nodes() -> Iterator[bool]:
+    for each, links in _EMULATED:
+        ranks = sorted({1, each, 2 * each, 4 * each})
+        layout = f"study.ranks={ranks}", f"study.ranks_per_node={each}", "study.repeats=1"
+        runs = sorted(study("experiment=weak", *layout, *links), key=lambda run: run["world_size"])
+        rows = [
+            {"nodes": run["nodes"], "gpus": run["world_size"], "throughput": run["samples_per_s"]}
+            for run in runs
+        ]
+        check = _last_from_the_rest(rows)
+        efficiency = runs[-1]["samples_per_s"] / runs[0]["samples_per_s"] / ranks[-1]
+        print(" ".join(links))
+        figure = f"{check.error:+.1%} at an efficiency of {efficiency:.2f}"
+        yield verdict(f"  four nodes of {each}", figure, "within 10%", abs(check.error) <= 0.1)

@@ -1,0 +1,119 @@
+import math
+import random
+
+import pytest
+
+from scaling.analysis.grouping import grouped
+from scaling.analysis.prediction import table
+from scaling.analysis.prediction.errors import errors, mean_absolute, rate_range
+from scaling.errors import UsageError
+from scaling.readers.paths import read
+from tests.made_up import train
+
+
+def rows(tmp_path, *lines):
+    (tmp_path / "table.csv").write_text("\n".join(lines))
+    return read([tmp_path / "table.csv"])
+
+
+@pytest.mark.parametrize(("scaling", "curves"), [("weak", 17), ("strong", 4)])
+def test_the_largest_published_point_from_the_rest(corpus, scaling, curves):
+    runs = read([corpus / "published/nvidia-deeplearningexamples.csv"])
+    checks = []
+    for curve in grouped(runs, lambda run: (run.workload, run.fabric)):
+        if len(curve) > 2 and curve[0].scaling == scaling:
+            predicted = table.predict(curve[:-1], [curve[-1].world_size])
+            checks += errors([*predicted, curve[-1]])[0].checks
+    assert len(checks) == curves
+    assert mean_absolute(checks) <= 0.03
+
+
+def test_four_nodes_from_one_and_two(tmp_path):
+    """A second of compute, half of which hides a ring over the network of two seconds a lap."""
+
+    def rate(gpus):
+        return gpus / (1 + 2 * 2 * (gpus - 1) / gpus - 0.5)
+
+    given = rows(tmp_path, "nodes,gpus,throughput", "1,1,1", "1,2,1.99", f"2,4,{rate(4)}")
+    [predicted] = table.predict(given, [8])
+    assert (predicted.nodes, predicted.step_time_s) == (4, None)
+    assert predicted.samples_per_s == pytest.approx(rate(8))
+    assert "with a per_gpu_batch or scaling column" in predicted.prediction.assumed[0]
+
+
+def test_a_strong_table_is_not_read_as_a_weak_one(tmp_path):
+    def far(column):
+        lines = [f"{gpus},1024,{rate},images/s" for gpus, rate in [(1, 100), (2, 190), (4, 340)]]
+        given = rows(tmp_path, f"gpus,{column},throughput,unit", *lines)
+        return table.predict(given, [64])[0]
+
+    weak, strong = far("per_gpu_batch"), far("global_batch")
+    assert (weak.scaling, weak.batch_size, weak.global_batch_size) == ("weak", 1024, 65536)
+    assert (strong.scaling, strong.batch_size, strong.global_batch_size) == ("strong", 16, 1024)
+    assert strong.samples_per_s < weak.samples_per_s / 2
+    for run in (weak, strong):
+        assert run.step_time_s == pytest.approx(run.global_batch_size / run.samples_per_s)
+        assert rate_range(run) == pytest.approx(run.prediction.samples_per_s_range)
+
+
+def test_between_measured_scales_it_lies_between_them():
+    given = [train(1, 100), train(2, 190), train(8, 500)]
+    assert 500 / 8 < table.predict(given, [4])[0].samples_per_s / 4 < 190 / 2
+
+
+def test_any_table_gives_a_throughput_inside_its_range():
+    chance = random.Random(0)
+    for _ in range(300):
+        scaling = chance.choice(["weak", "strong"])
+        given = [
+            train(ranks, 10 ** chance.uniform(0, 3), scaling=scaling, nodes=None)
+            for ranks in chance.sample([1, 2, 3, 8, 16, 100], chance.randint(2, 5))
+        ]
+        predicted = table.predict(given, [1, 2, 5, 64, 100_000])
+        assert len(predicted) == 5
+        for run in predicted:
+            low, high = rate_range(run)
+            assert 0 < low < run.samples_per_s < high < math.inf
+
+
+def test_curves_are_kept_apart_and_a_lone_row_is_named():
+    given = [train(1, 100), train(2, 200), train(2, 100, fabric="pcie")]
+    nvlink, pcie = table.predict([*given, train(4, 1, workload="other")], [8])
+    assert (nvlink.fabric, nvlink.samples_per_s) == ("nvlink", pytest.approx(800))
+    assert pcie.samples_per_s < 400
+    assert "'other' has only 4 ranks: add a measurement of it at 8 ranks" in pcie.warnings[0]
+
+
+def test_a_result_for_the_point_checks_the_prediction():
+    given = [train(1, 100), train(2, 200), train(4, 300), train(4, 340)]
+    [error] = errors([*given, *table.predict(given, [4])])
+    assert error.as_json()["points"] == [
+        {"size_bytes": None, "error": pytest.approx(-0.2), "in_range": False}
+    ]
+
+
+def test_beyond_one_node_it_says_that_no_network_was_measured():
+    given = [train(1, 100), train(8, 700)]
+    [predicted] = table.predict(given, [64])
+    assert predicted.nodes is None
+    assert "add a measurement on two nodes" in predicted.warnings[0]
+    with pytest.raises(UsageError, match="never crosses nodes"):
+        table.predict(given, [64], ranks_per_node=8)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ([train(8, 100)], "add a measurement of it at 16 ranks"),
+        ([train(1, 100), train(2, 150, workload="other")], "mixed workloads or hardware"),
+        ([train(1, 100), train(2, 150, scaling="strong")], "mixed workloads or hardware"),
+        ([train(1, None, status="failed")], "add runs that end well"),
+        (
+            [train(each, each, scaling="strong", global_batch_size=2) for each in (1, 2)],
+            "global batch too small",
+        ),
+    ],
+)
+def test_a_refusal_says_what_to_measure(given, message):
+    with pytest.raises(UsageError, match=message):
+        table.predict(given, [4])
