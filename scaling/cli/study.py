@@ -15,6 +15,7 @@ from scaling.report.console import print_table
 from scaling.report.writer import write_report
 from scaling.study import acceptance
 from scaling.study.plan import Plan, make_plan
+from scaling.study.predicted import write_predicted
 from scaling.study.progress import describe
 from scaling.study.runner import finished, folder_of, run_study
 
@@ -57,9 +58,10 @@ def command(overrides: tuple[str, ...], dry_run: bool) -> None:
         sys.exit(130)
 
     records = paths.read([plan.out / "runs"])
-    figures = write_report(records, plan.out, plan.skips())
+    predicted = write_predicted(plan)
+    figures = write_report([*records, *predicted], plan.out, plan.skips())
     if not verdict:
-        tables.print_summary(records)
+        tables.print_summary([*records, *predicted])
     say(f"Report: {plan.out / 'report.html'}")
     for warning in dict.fromkeys(warning for run in results for warning in run.warnings):
         say(f"warning: {warning}")

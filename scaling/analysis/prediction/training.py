@@ -98,7 +98,7 @@ def _basis(
     job: Job, links: Links | None, ranks: int, nodes: int, excess: Excess | None
 ) -> Prediction:
     rests_on, assumed = list(job.rests_on), list(job.assumed)
-    from_ranks = [job.run.world_size] if job.run else []
+    from_ranks = [job.run.world_size] if job.run and job.run.step_time_s else []
     if links:
         rests_on += links.rests_on()
         assumed += links.assumed(ranks, nodes)
