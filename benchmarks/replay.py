@@ -9,18 +9,17 @@ from statistics import fmean
 from benchmarks.launches import python, verdict
 
 RATES = ["50mbit", "100mbit", "200mbit", "400mbit", "800mbit"]
+_EXPERIMENT = f"experiment={Path(__file__).with_suffix('.yaml')}"
 
 
 def two_ranks() -> Iterator[bool]:
     """Each rate's runs follow each other, so that the machine's drift falls on all of them."""
     errors: dict[str, list[float]] = {"with a breakdown": [], "without": []}
     for rate in RATES:
-        with tempfile.TemporaryDirectory() as folder:
-            link, plain, detailed, real = (Path(folder, name) for name in "abcd")
-            _study(link, rate, 2, "experiment=collectives", "sizes.min=256K", "sizes.max=2M")
-            _study(plain, rate, 1, "experiment=weak")
-            _study(real, rate, 2, "experiment=weak")
-            _study(detailed, rate, 1, "experiment=weak", "train.breakdown=true")
+        with tempfile.TemporaryDirectory() as out:
+            python("-m", "scaling", "study", _EXPERIMENT, f"emulate.rate={rate}", f"out={out}")
+            planned = json.loads(Path(out, "plan.json").read_text())["runs"]
+            link, plain, real, detailed = (Path(out, "runs", run["id"]) for run in planned)
             real_s = _step_s("show", real)
             for found, one in zip(errors.values(), (detailed, plain), strict=True):
                 found.append(_step_s("predict", one, link, "--ranks=2") / real_s - 1)
@@ -28,11 +27,6 @@ def two_ranks() -> Iterator[bool]:
         mean = fmean(map(abs, found))
         figure = f"{mean:.1%}: " + " ".join(f"{each:+.1%}" for each in found)
         yield verdict(f"step time, {name}", figure, "at most 10%", mean <= 0.1)
-
-
-def _study(out: Path, rate: str, ranks: int, *overrides: str) -> None:
-    settings = [f"emulate.rate={rate}", f"study.ranks=[{ranks}]", "study.repeats=1", f"out={out}"]
-    python("-m", "scaling", "study", *settings, *overrides)
 
 
 def _step_s(*arguments: object) -> float:

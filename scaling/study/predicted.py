@@ -64,7 +64,8 @@ def _predicted(settings: Settings, layout: Layout, assignment: Assignment) -> Tr
     pass_s = layout.emulation and layout.emulation.compute_s
     if not (emulate.gpu and pass_s and isinstance(shape, TransformerShape)):
         return None
-    if emulate.rate or emulate.node_rate:  # such links stand for no fabric
+    # Links at a stated rate stand for no fabric, and each prediction carries its own baseline.
+    if emulate.rate or emulate.node_rate or layout.ranks == 1:
         return None
     blank = blank_record("train", settings, assignment, [], layout.ranks)
     assert isinstance(blank, Train) and blank.precision
