@@ -73,6 +73,8 @@ def command(
     real = [each for each in answer.given if each.origin != "predicted"]
     found = errors([*real, *answer.records])
     if as_json:
+        for warning in dict.fromkeys(each for run in answer.records for each in run.warnings):
+            say(plain(f"warning: {warning}"))
         records = [each.model_dump(mode="json") for each in answer.records]
         checked = [each.as_json() for each in found]
         print(json.dumps({"records": records, "errors": checked}, indent=1))

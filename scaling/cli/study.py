@@ -1,15 +1,16 @@
 """scaling study"""
 
-import shlex
-import signal
 import sys
 
 import click
 
+from scaling.analysis.prediction.errors import errors
 from scaling.cli.acceptance import conclude, refuse
-from scaling.config.compose import settings_help
+from scaling.cli.starting import WithSettings, again, stoppable
 from scaling.messages import counted, say
 from scaling.readers import paths
+from scaling.records.base import Record
+from scaling.records.runs import Train
 from scaling.report import tables, wandb
 from scaling.report.console import print_table
 from scaling.report.writer import write_report
@@ -20,12 +21,7 @@ from scaling.study.progress import describe
 from scaling.study.runner import finished, folder_of, run_study
 
 
-class _WithSettings(click.Command):
-    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        formatter.write(f"\n{settings_help()}\n")
-
-
-@click.command(cls=_WithSettings)
+@click.command(cls=WithSettings)
 @click.argument("overrides", nargs=-1)
 @click.option("--dry-run", is_flag=True, help="List the plan, and run nothing.")
 def command(overrides: tuple[str, ...], dry_run: bool) -> None:
@@ -47,21 +43,14 @@ def command(overrides: tuple[str, ...], dry_run: bool) -> None:
         return
     wandb.require(plan.settings.wandb)
     say(f"{'An acceptance' if paid else counted(len(plan.runs), 'run')} into {plan.out}")
-    for name in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(name) != signal.SIG_IGN:  # nohup stays in force
-            signal.signal(name, signal.default_int_handler)
-    again = f"run the same command with {shlex.quote(f'out={plan.out}')}"
-    try:
+    with stoppable("study", plan.out):
         verdict, results = acceptance.accept(paid, plan) if paid else (None, run_study(plan))
-    except KeyboardInterrupt:
-        say(f"Stopped. To finish the study, {again}")
-        sys.exit(130)
 
     records = paths.read([plan.out / "runs"])
     predicted = write_predicted(plan)
     figures = write_report([*records, *predicted], plan.out, plan.skips())
     if not verdict:
-        tables.print_summary([*records, *predicted])
+        _print_summary(records, predicted)
     say(f"Report: {plan.out / 'report.html'}")
     for warning in dict.fromkeys(warning for run in results for warning in run.warnings):
         say(f"warning: {warning}")
@@ -71,9 +60,18 @@ def command(overrides: tuple[str, ...], dry_run: bool) -> None:
     if failed := [run for run in results if run.status != "ok"]:
         say(
             f"{counted(len(failed), 'run')} of {len(results)} failed. To try one again, delete "
-            f"its folder under {plan.out / 'runs'} and {again}"
+            f"its folder under {plan.out / 'runs'} and {again(plan.out)}"
         )
         sys.exit(1)
+
+
+def _print_summary(records: list[Record], predicted: list[Train]) -> None:
+    """Predicted curves are printed only where there are no emulated ones."""
+    checked = [check for each in errors([*records, *predicted]) for check in each.checks]
+    tables.print_summary(records if checked else [*records, *predicted])
+    if checked:
+        worst = max(abs(each.error) for each in checked)
+        print(f"Predicted from the catalogue alone, these step times err by {worst:.1%} at most.")
 
 
 def _print_plan(plan: Plan) -> None:

@@ -9,6 +9,7 @@ from scaling.analysis.prediction.errors import Error, rate_range
 from scaling.messages import counted
 from scaling.records.runs import Run, Train
 from scaling.records.units import format_size, format_time
+from scaling.report import prediction_text
 from scaling.report.console import UNKNOWN, Table, cell
 from scaling.report.terminal import RunPrinter
 
@@ -21,6 +22,8 @@ def print_predictions(records: Sequence[Run], errors: Sequence[Error]) -> None:
     for run in (each for each in records if not isinstance(each, Train)):
         print()
         RunPrinter(run).print_rest()
+    if errors:
+        prediction_text.error_table(errors).print()
 
 
 def training_tables(runs: Sequence[Train]) -> list[Table]:

@@ -57,7 +57,9 @@ class Published:
         return Estimate(time_s, time_s / _BEST, time_s / _WORST[self.inside])
 
     def rests_on(self) -> list[str]:
-        return [f"the catalogue's links for the {self.gpu.name}"]
+        return [
+            f"the catalogue's links for the {self.gpu.name}: `scaling.allreduce` measures yours"
+        ]
 
     def assumed(self, ranks: int, nodes: int) -> list[str]:
         name, busbw = self._inside()

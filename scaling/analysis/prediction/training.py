@@ -8,16 +8,13 @@ from statistics import median
 
 from scaling.analysis.prediction import memory, replay
 from scaling.analysis.prediction.changes import at_batch
-from scaling.analysis.prediction.collectives import Model
 from scaling.analysis.prediction.job import Job
-from scaling.analysis.prediction.published import Published
+from scaling.analysis.prediction.wiring import Links
 from scaling.config.combinations import SHARDED
 from scaling.errors import UsageError
 from scaling.records.prediction import Prediction
 from scaling.records.runs import NO_FABRIC, Train
 from scaling.records.units import format_time
-
-Links = Model | Published
 
 # How far compute may lie from what was timed, and from what was worked out. Rules of thumb.
 _TIMED, _WORKED_OUT = 1.05, 1.33
@@ -156,13 +153,13 @@ def step_time(job: Job, links: Links | None, ranks: int, nodes: int, end: str = 
     )
 
 
-def excess_under(ranks: int, job: Job, links: Links, runs: Sequence[Train]) -> Excess | None:
+def excess_under(ranks: int, job: Job, links: Links | None, runs: Sequence[Train]) -> Excess | None:
     """From the job's largest runs under `ranks`. One at `ranks` is left to check the prediction."""
     by_scale: dict[tuple[int, int], list[float]] = {}
     for run in runs:
         if 1 < run.world_size < ranks and run.nodes and run.step_time_s and not run.oversubscribed:
             with suppress(UsageError):  # the links may have no curve for so many nodes
-                if run.fabric == links.fabric(run.nodes):
+                if links and run.fabric == links.fabric(run.nodes):
                     by_scale.setdefault((run.world_size, run.nodes), []).append(run.step_time_s)
     if not by_scale:
         return None
