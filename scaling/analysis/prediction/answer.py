@@ -57,7 +57,9 @@ class Answer:
                     fitted += runs
                 else:
                     self._replay(of_run(_source(runs), WhatIf()), WhatIf(), runs)
-        if len(families) > 1 and len(fitted) < sum(map(len, families)) and self.left_out:
+        if self.left_out and not self.records:
+            if len(families) == 1:
+                return  # any curve was given for this replay
             self.left_out.insert(0, "runs of mixed workloads or hardware do not share a curve")
         with self._trying():
             self.records += table.predict(fitted, self.ranks, self.ranks_per_node)

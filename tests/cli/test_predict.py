@@ -1,0 +1,210 @@
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from scaling.analysis.efficiency import efficiency_curves
+from scaling.cli import main
+from scaling.records import storage
+from scaling.records.roofline import Ceilings, Roof, Roofline
+from scaling.records.runs import Rank
+from scaling.records.training import Gradient
+from tests.made_up import collective, train
+from tests.outputs import A100, H100
+
+GIB = 2**30
+SEVEN = "--parameters 7B --batch-size 1"
+
+
+def run(ranks=1, step_s=1.0, device=H100, **fields):
+    """Its one gradient of 1 GiB is ready when its pass ends, so nothing overlaps."""
+    usual = {
+        "workload": f"toy bf16 ddp, batch 8 a rank, on {device}",
+        "fabric": "nvlink" if ranks > 1 else "none",
+        "step_time_s": step_s,
+        "batch_size": 8,
+        "global_batch_size": 8 * ranks,
+        "precision": "bf16",
+        "strategy": "ddp",
+        "parameters": GIB // 4,
+        "gradient_bytes": GIB,
+        "flops_per_sample": 50e12,
+    }
+    if ranks == 1:
+        usual["gradients"] = [Gradient(size_bytes=GIB, ready_s=step_s)]
+        usual["breakdown_s"] = {"compute": step_s, "input": 0, "optimizer": 0}
+    return train(ranks, 8 * ranks / step_s, **usual | fields)
+
+
+def curve(ranks=2, device=H100, settings="", **fields):
+    """Half a second for 1 GiB."""
+    times = {2**power: 2**power / GIB / 2 for power in range(20, 32)}
+    return collective(ranks, times, workload=f"all_reduce float32{settings}, on {device}", **fields)
+
+
+def roofline(name, tflops):
+    peaks = {"flops_per_s": {"bf16": tflops * 1e12}, "memory_bytes_per_s": 2e12}
+    roof = Roof(device="cuda", host="a", device_name=name, datasheet=Ceilings(**peaks), **peaks)
+    return Roofline(origin="measured", workload="roofline", world_size=1, roofs=[roof])
+
+
+def predict(flags, *records):
+    arguments = ["predict", *["-"] * bool(records), *flags.split()]
+    return CliRunner().invoke(main, arguments, input=storage.to_json(records))
+
+
+def predicted(flags, *records):
+    done = predict(f"{flags} --json", *records)
+    assert done.exit_code == 0, done.output
+    return [each for each in storage.from_json(done.stdout, "") if each.kind == "train"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "step_s", "samples"),
+    [
+        ("", 1.5, 16),
+        ("--batch-size 16", 2.5, 32),
+        ("--accumulation 4", 4.5, 64),
+        ("--compression bf16", 1.25, 16),
+        ("--checkpointing", 4 / 3 + 0.5, 16),
+        ("--strategy zero1", 1.75, 16),
+    ],
+)
+def test_one_rank_and_a_curve_give_a_step(flags, step_s, samples):
+    (found,) = predicted(f"--ranks 2 {flags}", run(), curve())
+    assert found.step_time_s == pytest.approx(step_s)
+    assert found.samples_per_s == pytest.approx(samples / step_s)
+    assert found.step_time_range_s[0] < step_s < found.step_time_range_s[1]
+    assert (found.origin, found.fabric) == ("predicted", "nvlink")
+    assert (found.workload == run().workload) == (not flags)
+    assert len(found.prediction.rests_on) == 2
+
+
+def test_a_run_without_a_breakdown_says_what_was_assumed():
+    (found,) = predicted("--ranks 2", run(gradients=None, breakdown_s=None), curve())
+    assert 1 < found.step_time_s < 1.05
+    assert "train.breakdown=true" in found.prediction.assumed[0]
+
+
+def test_a_result_for_the_point_checks_the_prediction_and_does_not_move_it():
+    done = predict("--ranks 2 --json", run(), run(2, 2.0), curve())
+    assert json.loads(done.stdout)["errors"][0]["mean_absolute_error"] == pytest.approx(0.25)
+    assert "25.0%" in predict("--ranks 2", run(), run(2, 2.0), curve()).stdout
+
+
+def test_what_smaller_runs_lost_beyond_their_replay_is_kept():
+    (bare,) = predicted("--ranks 4", run(), curve())
+    (kept,) = predicted("--ranks 4", run(), run(2, 1.7), curve())
+    assert kept.step_time_s - bare.step_time_s == pytest.approx(0.2)
+
+
+def test_each_emulated_link_gives_the_workload_of_a_run_over_it():
+    links = [curve(settings=f", emulate.rate={each}mbit", origin="emulated") for each in (50, 100)]
+    names = [each.workload for each in predicted("--ranks 2", run(), *links)]
+    assert names == [
+        f"toy bf16 ddp, batch 8 a rank, emulate.rate={each}mbit, on {H100}" for each in (50, 100)
+    ]
+
+
+def test_strong_scaling_keeps_its_global_batch():
+    (found,) = predicted("--ranks 2", run(scaling="strong"), curve())
+    assert (found.scaling, found.batch_size, found.global_batch_size) == ("strong", 4, 8)
+    assert found.step_time_s == pytest.approx(1)
+
+
+def test_efficiency_is_against_one_rank_though_none_was_asked_for():
+    (found,) = efficiency_curves(predicted("--ranks 2", run(), curve()))
+    assert (found.baseline_ranks, found.scales[-1].efficiency) == (1, pytest.approx(2 / 3))
+
+
+def test_the_catalogue_gives_fabrics_in_order():
+    found = predicted("--ranks 8 --fabric nvlink,pcie,infiniband --network hdr --nics 1", run())
+    assert [(each.fabric, each.nodes) for each in found] == [
+        *(("nvlink", 1), ("pcie", 1), ("infiniband", 2))
+    ]
+    sent_s = [each.step_time_s - 1 for each in found]
+    assert sent_s == pytest.approx([1.75 * GIB / rate for rate in (367e9, 48e9, 24e9)], rel=0.02)
+
+
+def test_another_gpu_keeps_the_share_of_the_peak_and_takes_like_against_like():
+    def step_s(*rooflines):
+        return predicted("--ranks 1 --gpu a100", run(), *rooflines)[0].step_time_s
+
+    assert step_s() == step_s(roofline(H100, 800)) == pytest.approx(989 / 312)
+    assert step_s(roofline(H100, 800), roofline(A100, 200)) == pytest.approx(4)
+
+
+def test_a_model_by_its_size_takes_a_measured_ceiling_in_place_of_the_catalogues():
+    (listed,) = predicted(f"{SEVEN} --ranks 1 --gpu h100 --mfu 0.5")
+    (measured,) = predicted(f"{SEVEN} --ranks 1 --mfu 0.5", roofline(H100, 700))
+    flops = 2048 * (6 * 7e9 + 12 * 33 * 4204 * 2048)
+    assert listed.step_time_s == pytest.approx(flops / 494.5e12 + 28 * 7e9 / 3350e9)
+    assert measured.step_time_s == pytest.approx(flops / 350e12 + 28 * 7e9 / 2e12)
+    assert "measured ceilings" in measured.prediction.rests_on[0]
+
+
+def test_frozen_weights_send_nothing_and_keep_no_optimizer_state():
+    flags = f"{SEVEN} --gpu h100 --fabric pcie --ranks 8 --checkpointing"
+    (full,), (lora,) = predicted(flags), predicted(f"{flags} --trainable 20M")
+    (sharded,) = predicted(f"{flags} --strategy fsdp")
+    assert (full.gradient_bytes, lora.gradient_bytes) == (28e9, 80e6)
+    assert [each.out_of_memory for each in (full, lora, sharded)] == [True, False, False]
+    assert (
+        14e9 < lora.peak_memory_bytes < sharded.peak_memory_bytes < 112e9 < full.peak_memory_bytes
+    )
+    assert (full.prediction.mig_profile, lora.prediction.mig_profile) == (None, "1g.20gb")
+    assert "does not fit" in predict(flags).stdout
+
+
+def test_hsdp_keeps_its_gathers_off_a_thin_network():
+    flags = f"{SEVEN} --gpu h100 --ranks 32 --nics 1 --strategy"
+    (fsdp,), (hsdp,) = predicted(f"{flags} fsdp"), predicted(f"{flags} hsdp --compression bf16")
+    assert hsdp.step_time_s < 0.7 * fsdp.step_time_s
+    assert hsdp.peak_memory_bytes > fsdp.peak_memory_bytes
+
+
+def test_a_gpus_peak_gives_the_activations_and_without_one_the_fit_is_unknown():
+    state = 18 * GIB // 4
+    cuda = [Rank(rank=0, host="a", device="cuda:0")]
+    measured = run(ranks=1, peak_memory_bytes=state + 8 * GIB)
+    measured.ranks = cuda
+    (found,) = predicted("--ranks 1 --batch-size 24", measured)
+    assert (found.peak_memory_bytes, found.prediction.mig_profile) == (state + 24 * GIB, "3g.40gb")
+    assert predicted("--ranks 1 --batch-size 80", measured)[0].out_of_memory
+    assert predicted("--ranks 1 --batch-size 80", run())[0].out_of_memory is None
+
+
+@pytest.mark.parametrize(
+    ("flags", "records", "message"),
+    [
+        ("--ranks 8", [], "give a PATH"),
+        ("--ranks 0,8", [run()], "--ranks"),
+        ("--ranks 8 --parameters 7X", [], "7B"),
+        ("--ranks 8 --parameters 7B", [], "needs a --gpu"),
+        ("--ranks 8 --parameters 1B --trainable 2B --gpu h100", [], "cannot be more"),
+        ("--ranks 8 --parameters 1B --gpu h101", [], "choose from"),
+        ("--ranks 8 --parameters 1B --gpu l40s --fabric nvlink", [], "no NVLink"),
+        ("--ranks 8 --parameters 1B --gpu v100 --precision bf16", [], "no bf16 peak"),
+        ("--ranks 8 --mfu nan", [run()], "a share"),
+        ("--ranks 2", [run(device="a CPU")], "add a measurement by `scaling.allreduce`"),
+        ("--ranks 2", [run(), curve(device=A100)], "mixed hardware"),
+        ("--ranks 4", [run(device="a CPU"), run(2, device="another")], "mixed workloads"),
+        ("--ranks 4 --accumulation 2", [curve()], "are for training"),
+        ("--ranks 3", [run(scaling="strong")], "does not divide"),
+        ("--ranks 2 --batch-size 2", [run(scaling="strong")], "strong scaling"),
+        ("--ranks 2", [run(status="failed")], "ended well"),
+    ],
+)
+def test_bad_input_is_told_what_to_add(flags, records, message):
+    done = predict(flags, *records)
+    assert (done.exit_code, done.stdout) == (2, "")
+    assert message in done.stderr
+
+
+def test_what_it_prints_opens_in_the_other_commands(tmp_path):
+    printed = predict("--ranks 2,4 --json", run(), curve()).stdout
+    for command in ("show -", "cost - --samples 1M", f"report - -o {tmp_path}"):
+        done = CliRunner().invoke(main, command.split(), input=printed)
+        assert done.exit_code == 0, done.output
+        assert "predicted" in done.stdout
+    assert "2026-11-28" in (tmp_path / "report.html").read_text()
