@@ -43,5 +43,7 @@ fi
 
 # Slurm hands down the login node's limit on locked memory, which is too low for RDMA.
 ulimit -S -l "$(ulimit -H -l)"
+# Node 0's store has two connections from every rank.
+ulimit -S -n "$(ulimit -H -n)" 2>/dev/null || true
 
 exec "$python" -m scaling.node "$@"

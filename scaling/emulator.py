@@ -15,7 +15,7 @@ from scaling.config.compose import load_settings
 from scaling.study.launchers import namespaces
 
 _SET_PARENT_DEATH_SIGNAL = 1
-_GRACE_S = 3  # after one rank fails, for rank 0 to save what it has
+_GRACE_S = 10  # after one rank has died, for the others to say so and save what they have
 
 
 def emulate(program: str, ranks_per_node: int, overrides: list[str]) -> int:
@@ -47,6 +47,7 @@ def emulate(program: str, ranks_per_node: int, overrides: list[str]) -> int:
     ranks = [fork.Process(target=be_rank, args=[rank]) for rank in range(len(rates))]
     for rank in ranks:
         rank.start()
+    signal.signal(signal.SIGTERM, lambda *_: [rank.terminate() for rank in ranks])
     while running := [rank.sentinel for rank in ranks if rank.is_alive()]:
         failed = any(rank.exitcode for rank in ranks)
         if not wait(running, _GRACE_S if failed else None):

@@ -35,6 +35,8 @@ def main(program: str, overrides: Sequence[str] | None = None) -> NoReturn:
         if launch.local_rank == 0:
             say(f"error: {error}")
         status = 2
+    except KeyboardInterrupt:  # before the watchdog has started
+        status = 130
     except Exception:
         traceback.print_exc()
         status = 1

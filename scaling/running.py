@@ -1,27 +1,36 @@
 """One rank's way through a run. Rank 0 saves and prints after every point."""
 
+import errno
+import os
 import traceback
 from datetime import UTC, datetime
+from functools import partial
 from importlib import import_module
-from pathlib import Path
+
+import torch.distributed as dist
 
 from scaling.analysis.blank import blank_record
 from scaling.bench.filling import check_links
 from scaling.bench.memory import out_of_memory
 from scaling.config.assignment import Assignment
 from scaling.config.compose import load_settings
+from scaling.config.limits import Device
 from scaling.config.settings import Settings
 from scaling.errors import RunError, UsageError
+from scaling.files import FULL_DISK
 from scaling.hardware import fabrics
+from scaling.keeping import Keeper, claim, folder_for
 from scaling.messages import say
 from scaling.records import storage
 from scaling.records.machine import Topology
 from scaling.records.runs import NO_FABRIC, Run
-from scaling.report import wandb
-from scaling.report.terminal import RunPrinter
+from scaling.records.secrets import withheld
+from scaling.runtime.control import connect
 from scaling.runtime.environment import environment
 from scaling.runtime.evidence import fabric_used
-from scaling.runtime.launch import Launch
+from scaling.runtime.launch import Launch, host_name, meeting_point
+from scaling.runtime.pulse import Pulse
+from scaling.runtime.watchdog import Watchdog
 from scaling.runtime.world import World
 
 # The module whose `measure` fills in the record, and yields whenever there is more to save. Only
@@ -38,70 +47,53 @@ BENCHMARKS = {
 
 
 def run(program: str, overrides: list[str], launch: Launch) -> int:
-    """Returns the exit status."""
-    asked = load_settings(overrides)
+    """Returns the exit status, unless the run fails: then the watchdog ends the process."""
+    asked, pulse = load_settings(overrides), Pulse()
+    if launch.size > 1:
+        meeting_point(os.environ, launch)  # refuses now, while there is nothing to undo
+    keeper = Keeper(launch, asked, partial(_unmet_record, program, asked, launch))
+    watchdog = Watchdog(launch, asked.timeout, pulse, keeper)
+    status = 0
     try:
-        world = World(launch, asked.timeout)
+        world = World(launch, asked.timeout, pulse)
+        watchdog.join(connect(launch, world.timeout, "watchdogs"))
         try:
             world.meet(asked)
             if asked.device == "auto" and world.rank == 0:
                 say(f"device=auto chose {world.device.type}: {world.cuda_problem or 'it is there'}")
-            return _run_on(world, program, overrides)
+            _run_on(world, keeper, program, overrides)
         except UsageError as error:  # raised on every rank alike
+            keeper.discard()
             if world.rank == 0:
                 say(f"error: {error}")
-            world.close()
-            return 2
-    except RunError as error:
-        say(f"error: {error}")
-        return 1
+            status = 2
+        world.close(watchdog.stop)
+    except Exception as error:
+        watchdog.fail(_cause(error, launch), echo=_from_the_backend(error))
+    keeper.tidy()
+    keeper.upload()
+    return status
 
 
-def _run_on(world: World, program: str, overrides: list[str]) -> int:
+def _run_on(world: World, keeper: Keeper, program: str, overrides: list[str]) -> None:
     settings = load_settings([*overrides, f"device={world.device.type}"])
     record = _new_record(world, program, settings)
     record.command = ["python", "-m", f"scaling.{program}", *overrides]
     _check(world, program, settings, record)
-    out = Path(settings.out or f"results/{record.id}").expanduser()
-    world.refuse_on_first(lambda: storage.claim(record, out))
-    printer = RunPrinter(record)
-    try:
-        record.init_time_s = world.start(settings, out)
-        record.environment = environment()  # with the NCCL variables that were just set
-        if record.emulation and world.size > 1:
-            check_links(world, record.emulation, record)
-        measure = import_module(BENCHMARKS[program]).measure
-        for index, _ in enumerate(measure(world, settings, record)):
-            if index == 0:
-                _label(world, settings, record)
-            if world.rank == 0:
-                storage.save(record, out)
-                printer.print_new()
-        _label(world, settings, record)  # later sizes may have opened slower paths
-        record.status = "ok"
-    except UsageError:
-        if world.rank == 0:
-            (out / storage.RESULT).unlink()  # refused before anything was measured
-        raise
-    except Exception as error:
-        cause = _cause(error, world)
-        record.status, record.error = "failed", storage.blame(out, cause)
-        if world.rank and record.error == cause:  # the launcher may end rank 0 before it speaks
-            say(f"error: {cause}")
-    if world.rank == 0:
-        storage.save(record, out)
-        printer.print_rest()
-        say(f"Saved {out / storage.RESULT}")
-    if record.status == "ok":
-        try:
-            world.close()
-        except RuntimeError:
-            if not storage.cause_in(out):
-                raise
-            return 1  # rank 0 has found a fault in the results, said so and left with the store
-    if world.rank == 0:
-        wandb.try_upload([record], settings.wandb, out, [])
-    return 0 if record.status == "ok" else 1
+    out = folder_for(record, settings)
+    world.refuse_on_first(lambda: claim(record, out))
+    keeper.keep(record, out)
+    record.init_time_s = world.start(settings, out)
+    record.environment = environment()  # with the NCCL variables that were just set
+    if record.emulation and world.size > 1:
+        check_links(world, record.emulation, record)
+    world.pulse.begin(f"running scaling.{program}")
+    for index, _ in enumerate(import_module(BENCHMARKS[program]).measure(world, settings, record)):
+        if index == 0:
+            _label(world, settings, record)
+        keeper.save()
+    _label(world, settings, record)  # later sizes may have opened slower paths
+    keeper.finish()
 
 
 def _check(world: World, program: str, settings: Settings, record: Run) -> None:
@@ -151,11 +143,26 @@ def _label(world: World, settings: Settings, record: Run) -> None:
         record.warnings.append(unproven)
 
 
-def _cause(error: Exception, world: World) -> str:
-    cause = str(error)
-    if not isinstance(error, RunError):
-        what = "ran out of memory" if out_of_memory(error) else f"failed: {type(error).__name__}"
-        cause = f"rank {world.rank} on {world.host} {what}: {cause.strip().partition(chr(10))[0]}"
-        if not isinstance(error, RuntimeError | OSError | MemoryError):  # a bug, not a fault
-            traceback.print_exception(error)
-    return cause
+def _unmet_record(program: str, settings: Settings, launch: Launch) -> Run:
+    """For a run that fails before its ranks have met. CUDA may be what hangs, and is not asked."""
+    device = Device(kind="cpu" if settings.device == "cpu" else "cuda", name="an unknown device")
+    record = blank_record(program, settings, Assignment.received(), [device], launch.size)
+    record.id, record.started = record.id or storage.new_name(program), datetime.now(UTC)
+    return record
+
+
+def _cause(error: Exception, launch: Launch) -> str:
+    if isinstance(error, RunError):
+        return str(error)
+    if not isinstance(error, RuntimeError | OSError | MemoryError):  # a bug, not a fault
+        say(withheld("".join(traceback.format_exception(error))))
+    what = "ran out of memory" if out_of_memory(error) else f"failed: {type(error).__name__}"
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        what = FULL_DISK
+    return f"rank {launch.rank} on {host_name()} {what}: {str(error).strip().partition(chr(10))[0]}"
+
+
+def _from_the_backend(error: Exception) -> bool:
+    """gloo's errors have no class of their own, and begin with its source file."""
+    backend = isinstance(error, dist.DistError) or "gloo/" in str(error)
+    return backend and "out of memory" not in str(error)

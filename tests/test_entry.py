@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import sys
-import time
 import warnings
 from types import SimpleNamespace
 
@@ -14,7 +13,6 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from scaling.records import storage
 from tests.ranks import QUICK, launch, python
 
 TINY = [*QUICK, "sizes.max=64"]
@@ -123,51 +121,8 @@ def test_a_result_is_never_overwritten(tmp_path):
     assert again.result == first
 
 
-def rank_1_never_comes(rank):
-    if rank == 1:
-        os._exit(0)
-
-
-def test_the_timeout_names_a_rank_that_never_came(tmp_path):
-    run = launch(tmp_path, 3, "allreduce", "timeout=2", plant=rank_1_never_comes)
-    assert run.statuses[0] == 1
-    assert "no word from rank 1 within timeout=2 s" in run.stderr
-
-
-def rank_1_hangs(rank):
-    if rank == 1:
-        dist.all_reduce = lambda *given, **named: (time.sleep(5), os._exit(0))
-
-
-def test_a_hung_collective_ends_at_the_timeout(tmp_path):
-    run = launch(tmp_path, 2, "allreduce", "timeout=2", plant=rank_1_hangs)
-    assert run.result["status"] == "failed"
-    assert "Timed out" in run.result["error"]
-
-
-def rank_1_runs_out_of_memory(rank):
-    if rank == 1:
-        dist.all_reduce = lambda *given, **named: torch.empty(2**60, dtype=torch.uint8)
-
-
-def test_the_first_cause_is_recorded_and_not_its_echo_on_rank_0(tmp_path):
-    run = launch(tmp_path, 2, "allreduce", plant=rank_1_runs_out_of_memory)
-    (result,) = storage.load(run.out / "result.json")
-    assert re.match("rank 1 on .* ran out of memory", result.error)
-
-
 def test_secrets_stay_out_of_the_result(tmp_path):
     planted = {"NCCL_PLUGIN_TOKEN": "hunter2", "AWS_KEY": "hunter2", "NCCL_IB_PKEY": "3"}
     run = launch(tmp_path, 1, "allreduce", *TINY, variables=planted)
     assert "hunter2" not in json.dumps(run.ok)
     assert run.ok["environment"]["variables"]["NCCL_IB_PKEY"] == "3"
-
-
-def hang_as_nccl_can(rank):
-    dist.init_process_group = lambda *_, **__: time.sleep(600)
-
-
-def test_a_group_that_never_starts_ends_the_run(tmp_path):
-    run = launch(tmp_path, 1, "allreduce", *TINY, "timeout=1", plant=hang_as_nccl_can)
-    assert run.statuses == [1]
-    assert "still starting the process group after 2 s" in storage.cause_in(run.out)

@@ -15,6 +15,7 @@ from scaling.config.settings import Settings
 from scaling.hardware import fabrics
 from scaling.readers.nccl_tuning import last_choice
 from scaling.runtime.launch import identify
+from scaling.runtime.processes import die_in
 from scaling.runtime.world import World
 
 Choices = dict[str, list[str]]  # for each count, the algorithm and the protocol
@@ -24,6 +25,7 @@ def chosen(world: World, settings: Settings, counts: list[int]) -> list[Choices 
     """On rank 0, what each rank saw, or None if its pass failed. A group's first rank sees all."""
     if world.nccl_log is None:
         return []
+    world.pulse.begin("asking NCCL for its algorithms")
     log = world.nccl_log.with_suffix(".algorithms.log")
     request = json.dumps([settings.model_dump(mode="json"), counts, str(log)])
     try:
@@ -32,7 +34,7 @@ def chosen(world: World, settings: Settings, counts: list[int]) -> list[Choices 
             input=request,
             capture_output=True,
             text=True,
-            timeout=settings.timeout * 0.9,  # the others must not give up on this rank
+            timeout=settings.timeout,
             check=True,
         )
         choices = json.loads(done.stdout.splitlines()[-1])
@@ -45,6 +47,7 @@ def chosen(world: World, settings: Settings, counts: list[int]) -> list[Choices 
 
 
 def _pass(settings: Settings, counts: list[int], log: Path) -> Choices:
+    die_in(2 * settings.timeout)  # if its rank has died
     log.write_text("")
     os.environ.update(fabrics.logging_variables(log), NCCL_DEBUG_SUBSYS="TUNING")
     world = World(identify(os.environ), settings.timeout, guest=True)

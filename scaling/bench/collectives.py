@@ -6,6 +6,8 @@ from functools import partial
 from statistics import fmean
 from typing import Any
 
+import torch
+
 from scaling.analysis.samples import timing_fields
 from scaling.bench import algorithms, modes
 from scaling.bench.buffers import Buffers
@@ -32,8 +34,8 @@ def measure(world: World, settings: Settings, record: Collective) -> Iterator[No
         raise UsageError("mode=graph needs CUDA and NCCL: use pipelined or isolated")
     if settings.op == "sendrecv" and world.nccl_obstacle:
         raise UsageError(f"gloo cannot send between MIG slices, and {world.nccl_obstacle}")
-    with world.deadline("starting its group"):
-        buffers = Buffers(world, settings)
+    world.pulse.begin("starting its groups")
+    buffers = Buffers(world, settings)
     counts = counts_to_time(world, settings, buffers, record.warnings)
     _refuse_what_the_backend_lacks(world, settings, buffers, counts[0])
     if settings.op == "reduce_scatter" and world.backend == "gloo":
@@ -73,13 +75,15 @@ def _refuse_what_the_backend_lacks(
     count = min(count, 16)
     buffers.allocate(count)
     reason = None
+    world.first_collective(f"running its first {settings.op}")
     try:
-        with world.deadline(f"in its first {settings.op}"):
-            buffers.calls(count, buffers.placements[0], 1)[0]()
+        buffers.calls(count, buffers.placements[0], 1)[0]()
     except (RuntimeError, TypeError, ValueError) as error:
         if not _LACKS.search(str(error)):
             raise
         reason = str(error).splitlines()[0]
+    if world.on_gpu:
+        torch.cuda.synchronize()  # if it hangs, then here, where that has its own advice
     if reason := world.control.agree(reason, lambda said: next(filter(None, said), None)):
         reduction = f" and reduction={settings.reduction}" * buffers.op.reduces
         raise UsageError(
@@ -97,9 +101,9 @@ def _on_this_rank(
     in_place: bool,
 ) -> dict[str, Any]:
     prepare, sampling = partial(modes.prepared, settings.mode), settings.sampling
+    world.pulse.begin(f"timing {settings.op} of {format_size(buffers.size_of(count))}")
     # The check comes first, and so also warms up: NCCL connects anew for each algorithm.
-    with world.deadline(f"in its first {settings.op} of {format_size(buffers.size_of(count))}"):
-        wrong = buffers.check(count, in_place, prepare)
+    wrong = buffers.check(count, in_place, prepare)
     first = time_calls(world, buffers.calls(count, in_place, 1))
     made = calls_per_sample(world.control.agree(first.elapsed_s, min), sampling)
     if settings.mode == "isolated":  # as many calls, each a sample of its own

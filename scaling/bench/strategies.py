@@ -149,13 +149,12 @@ def _sharded(model: nn.Module, world: World, settings: Settings, precision: str)
 def _mesh(world: World, shard: int) -> DeviceMesh:
     if shard == world.size:
         return DeviceMesh(world.device.type, list(range(shard)))
-    # init_device_mesh would make the same groups, with torch's long default timeout.
+    # init_device_mesh would make the same groups, with torch's default timeout.
     grid = torch.arange(world.size).view(-1, shard)
-    with world.deadline("starting its groups"):
-        groups = [
-            dist.new_subgroups_by_enumeration(rows.tolist(), world.timeout)[0]
-            for rows in (grid.T, grid)
-        ]
+    groups = [
+        dist.new_subgroups_by_enumeration(rows.tolist(), world.timeout)[0]
+        for rows in (grid.T, grid)
+    ]
     return DeviceMesh.from_group(
         groups, world.device.type, grid, mesh_dim_names=("replicate", "shard")
     )

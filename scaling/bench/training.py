@@ -54,6 +54,7 @@ def _train(world: World, settings: Settings, record: Train, batch: int) -> Itera
     precision = "fp32" if paced_s else record.precision or "fp32"
     set_tf32(precision == "tf32")
     torch.backends.cudnn.benchmark = True  # shapes never change, and the warm-up pays for it
+    world.pulse.begin("building the model")
     recipe = preparing.Recipe(world, settings, precision, batch)
     model, source = preparing.built_everywhere(recipe)
     per_step = batch * train.accumulation
@@ -68,10 +69,7 @@ def _train(world: World, settings: Settings, record: Train, batch: int) -> Itera
     settling = feeding.queued_batches(settings.loader)
     lead = (train.warmup_steps + settling) * train.accumulation
     with closing(feeding.batches(source, keys, lead, settings.loader, world.device)) as batches:
-        first = min(1, train.warmup_steps)  # in which NCCL connects; a compiler may take any time
-        with nullcontext() if train.compile else world.deadline("in its first step"):
-            warmup_s = _untimed_steps(world, trainer, batches, first)
-        warmup_s += _untimed_steps(world, trainer, batches, train.warmup_steps - first)
+        warmup_s = _untimed_steps(world, trainer, batches, train.warmup_steps)
         if explainer:
             explainer.probe()
         yield
@@ -108,7 +106,8 @@ def _cautions(world: World, settings: Settings) -> list[str]:
 def _untimed_steps(world: World, trainer: Trainer, batches: Iterator[Batch], steps: int) -> float:
     """Returns the seconds that they took on the host's clock, which sees a compiler at work."""
     began = time.perf_counter()
-    for _ in range(steps):
+    for step in range(steps):
+        world.pulse.begin(f"taking warm-up step {step + 1} of {steps}")
         trainer.step(batches)
     if world.on_gpu:
         torch.cuda.synchronize()
@@ -131,15 +130,18 @@ def _timed_steps(
     with sampler:
         timeline = Timeline(world.device)
         with explainer.marking(timeline) if explainer else nullcontext():
-            for _ in range(steps):
+            for step in range(steps):
+                world.pulse.begin(f"timing step {step + 1} of {steps}")
                 losses.append(trainer.step(batches, timeline.span))
                 timeline.mark(STEP)
         phases = timeline.steps()  # waits for the device, so the sampler sees all of its work
     gc.enable()
+    world.pulse.begin("summing up the timed steps")
     return phases, torch.stack(losses).tolist()
 
 
 def _profiled_steps(world: World, trainer: Trainer, batches: Iterator[Batch], tool: str) -> None:
+    world.pulse.begin("profiling")
     with tracing.trace(world.out, world.rank) if tool == "torch" else tracing.nsight_capture():
         world.barrier()  # profilers take their time to start, and no two the same
         for _ in range(_TRACED_STEPS):

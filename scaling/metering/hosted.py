@@ -13,9 +13,11 @@ import torch.distributed as dist
 from scaling.config.command import Command, command_of
 from scaling.config.settings import Settings
 from scaling.errors import RunError, UsageError
+from scaling.messages import say
 from scaling.metering import session
 from scaling.metering.stopwatch import Stopwatch, enter_readings
 from scaling.records.runs import Train
+from scaling.records.secrets import withheld
 from scaling.runtime.launch import meeting_point
 from scaling.runtime.world import World
 
@@ -30,8 +32,10 @@ class _Hosted:
         trace = (world.out, world.rank) if settings.profile == "torch" else None
         train = settings.train
         self.stopwatch = Stopwatch(train.warmup_steps, train.steps, trace, self._stop)
+        self.stopwatch.on_step = lambda taken: world.pulse.begin(f"taking step {taken + 1}")
 
     def loop_began(self) -> None:
+        self._world.pulse.spins = self._world.on_gpu
         if self._world.size > 1 and not dist.is_initialized():
             raise RunError(
                 "the script starts no process group, so its ranks would train apart and seem to "
@@ -39,7 +43,7 @@ class _Hosted:
             )
 
     def loop_ended(self) -> None:
-        pass
+        self._world.pulse.spins = False
 
     def _stop(self) -> None:
         raise _Enough
@@ -51,6 +55,8 @@ def measure(world: World, settings: Settings, record: Train) -> Iterator[None]:
     dist.destroy_process_group()  # the script starts its own
     os.environ.update(_as_under_torchrun(world))
     stopwatch = session.current(lambda: _Hosted(world, settings)).stopwatch
+    # Outside its loop nothing shows a script's progress, so a busy core has to count as work.
+    world.pulse.spins = False
     _run(command, world)
     stopwatch.close()
     readings = world.control.gather(stopwatch.reading())
@@ -101,5 +107,6 @@ def _run(command: Command, world: World) -> None:
         if ending.code:
             raise RunError(f"{command.target} on rank {world.rank} exited: {ending.code}") from None
     except (RuntimeError, OSError):
-        traceback.print_exc()  # the run itself shows where only errors of other kinds came from
+        # The run itself shows where only errors of other kinds came from.
+        say(withheld(traceback.format_exc()))
         raise

@@ -30,6 +30,7 @@ class Stopwatch:
     ) -> None:
         """`trace` is the run's folder and this rank. `done` is called after the last step."""
         self.batch = Batch()
+        self.on_step: Callable[[int], None] = lambda taken: None
         self._warmup, self._steps, self._trace, self._done = warmup, steps, trace, done
         self._taken = 0
         self._timers: list[CudaTimer | HostTimer] = []
@@ -44,6 +45,7 @@ class Stopwatch:
     def step(self) -> None:
         """A step has ended, and the next starts."""
         self._taken += 1
+        self.on_step(self._taken)
         timed = self._taken - self._warmup
         if timed == 0:
             self.resume()

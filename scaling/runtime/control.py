@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import zlib
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -10,66 +11,94 @@ from typing import Any
 import torch.distributed as dist
 
 from scaling.errors import RunError
+from scaling.records.silence import no_word_from
 from scaling.runtime.launch import Launch, meeting_point
 
 
-def connect(launch: Launch, timeout: timedelta, guest: bool) -> dist.Store:
-    """A guest was started by a rank, and meets the other guests in that run's store."""
+def store_is_torchruns() -> bool:
+    """Otherwise rank 0 holds it."""
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
+def connect(launch: Launch, timeout: timedelta, party: str) -> dist.Store:
+    """Each party has keys of its own. "ranks" comes first, and starts the store if need be."""
     if launch.size == 1:
         return dist.HashStore()
     address, port = meeting_point(os.environ, launch)
-    hosted_by_torchrun = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    hosts = launch.rank == 0 and party == "ranks" and not store_is_torchruns()
     try:
         store = dist.TCPStore(
-            address,
-            port,
-            is_master=launch.rank == 0 and not hosted_by_torchrun and not guest,
-            timeout=timeout,
-            wait_for_workers=False,
+            address, port, is_master=hosts, timeout=timeout, wait_for_workers=False
         )
     except dist.DistError as error:
         raise RunError(f"cannot meet the other ranks at {address}:{port}: {error}") from None
     # torchrun's store outlives a restart of its workers, and holds their old keys.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return dist.PrefixStore(f"{attempt}/{'guests' if guest else 'ranks'}", store)
+    return dist.PrefixStore(f"{attempt}/{party}", store)
+
+
+def append(store: dist.Store, key: str, value: Any) -> None:
+    store.append(key, json.dumps(value) + "\n")
+
+
+def appended(store: dist.Store, key: str) -> list[Any]:
+    return [json.loads(line) for line in store.get(key).splitlines()]
 
 
 class Control:
-    """Every rank makes the same calls in the same order. Values are anything that JSON holds."""
+    """Every rank makes the same calls in the same order. Values are anything that JSON holds.
 
-    def __init__(self, store: dist.Store, launch: Launch, timeout: timedelta) -> None:
+    A call takes each rank, rank 0 too, a few requests at any size, and leaves no key for long.
+    """
+
+    def __init__(
+        self,
+        store: dist.Store,
+        launch: Launch,
+        timeout: timedelta,
+        tick: Callable[[], None] = lambda: None,
+    ) -> None:
         self._store = dist.PrefixStore("control", store)
-        self._launch = launch
-        self._timeout = timeout
+        self._launch, self._timeout, self._tick = launch, timeout, tick
         self._turns = itertools.count()
+        self._spent: list[str] = []
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value on rank 0. The other ranks get an empty list, and do not wait."""
+        self._tick()
         turn = next(self._turns)
-        self._store.set(f"{turn}/{self._launch.rank}", json.dumps(value))
+        values, count, full = (f"{turn}/{name}" for name in ("values", "count", "full"))
+        append(self._store, values, [self._launch.rank, value])
+        if self._store.add(count, 1) == self._launch.size:
+            self._store.set(full, "")
         if self._launch.rank:
             return []
-        keys = [f"{turn}/{rank}" for rank in range(self._launch.size)]
         try:
-            self._store.wait(keys, self._timeout)
+            self._store.wait([full], self._timeout)
         except dist.DistStoreError:
-            late = [str(rank) for rank, key in enumerate(keys) if not self._store.check([key])]
-            raise RunError(self._silence(late)) from None
-        return [json.loads(each) for each in self._store.multi_get(keys)]
+            came = {rank for rank, _ in appended(self._store, values)}
+            raise self._silence(set(range(self._launch.size)) - came) from None
+        by_rank = dict(appended(self._store, values))
+        # Every rank has come this far, so each has read the last answer.
+        for key in (values, count, full, *self._spent):
+            self._store.delete_key(key)
+        self._spent.clear()
+        return [by_rank[rank] for rank in range(self._launch.size)]
 
     def agree(self, value: Any, decide: Callable[[list[Any]], Any] = list) -> Any:
         """What `decide`, called on rank 0 with every rank's value, returns: on every rank."""
         values = self.gather(value)
         key = str(next(self._turns))
         if self._launch.rank == 0:
-            self._store.set(key, json.dumps(decide(values)))
+            # Every rank fetches it, and the list of all ranks shrinks tenfold.
+            self._store.set(key, zlib.compress(json.dumps(decide(values)).encode()))
+            self._spent.append(key)
         try:
             # Longer than rank 0 waits, so that it is rank 0 that names a missing rank.
             self._store.wait([key], self._timeout + timedelta(seconds=5))
         except dist.DistStoreError:
-            raise RunError(self._silence(["0"])) from None
-        return json.loads(self._store.get(key))
+            raise self._silence({0}) from None
+        return json.loads(zlib.decompress(self._store.get(key)))
 
-    def _silence(self, ranks: list[str]) -> str:
-        named = ", ".join(ranks[:8]) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
-        return f"no word from rank {named} within timeout={self._timeout.total_seconds():g} s"
+    def _silence(self, ranks: set[int]) -> RunError:
+        return RunError(f"{no_word_from(ranks)} within {self._timeout.total_seconds():g} s")

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from scaling import __version__
-from scaling.records.secrets import looks_secret
+from scaling.records.secrets import looks_secret, withheld
 
 _ALLOWED = re.compile(
     r"(NCCL|TORCH_NCCL|GLOO)_\w+|FI_(PROVIDER|EFA_\w+)|(OMP|MKL)_NUM_THREADS"
@@ -22,7 +22,7 @@ _ALLOWED = re.compile(
 
 def allowed_variables(variables: Mapping[str, str]) -> dict[str, str]:
     return {
-        name: value
+        name: withheld(value)
         for name, value in sorted(variables.items())
         if _ALLOWED.fullmatch(name) and not looks_secret(name)
     }

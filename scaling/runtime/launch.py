@@ -1,6 +1,8 @@
 """Who this process is, read from the variables of torchrun, srun or mpirun."""
 
+import os
 import re
+import socket
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -22,6 +24,11 @@ class Launch:
     rank: int = 0
     size: int = 1
     local_rank: int = 0
+
+
+def host_name() -> str:
+    """A pod's own host name says nothing of the machine that it is on."""
+    return os.environ.get("SCALING_NODE_NAME") or socket.gethostname()
 
 
 def identify(variables: Mapping[str, str]) -> Launch:

@@ -2,10 +2,8 @@
 
 import os
 import socket
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from copy import copy
 from datetime import timedelta
 from pathlib import Path
@@ -20,27 +18,34 @@ from scaling.config.settings import Settings
 from scaling.errors import UsageError
 from scaling.hardware import fabrics, mig
 from scaling.hardware.discovery import discover
-from scaling.messages import say
-from scaling.records import storage
+from scaling.records.machine import Topology
 from scaling.records.runs import Rank
 from scaling.runtime import devices, network, placement, roster
+from scaling.runtime.causes import peer_to_peer_advice
 from scaling.runtime.control import Control, connect
+from scaling.runtime.heart import PATIENCE
 from scaling.runtime.launch import Launch, meeting_point
+from scaling.runtime.pulse import Pulse
 
 
 class World:
     """Made in three steps, each taken by every rank: construct, `meet`, `start`."""
 
-    def __init__(self, launch: Launch, timeout_s: float, guest: bool = False) -> None:
+    def __init__(
+        self, launch: Launch, timeout_s: float, pulse: Pulse | None = None, guest: bool = False
+    ) -> None:
+        """A guest was started by a rank, and meets the other guests in that run's store."""
         self.launch = launch
         self.rank, self.size = launch.rank, launch.size
         self.host = socket.gethostname()
         self.node = os.environ.get("SCALING_NODE_NAME")
-        self.timeout = timedelta(seconds=timeout_s)
-        self._guest = guest
-        self._store = connect(launch, self.timeout, guest)
-        self.control = Control(self._store, launch, self.timeout)
-        self.topology = discover()
+        self.pulse = pulse or Pulse()
+        # torch's own limits come after the watchdog's: they cannot tell a slow rank from a stuck
+        # one, and NCCL's aborts the process with no cause.
+        self.timeout = timedelta(seconds=2 * PATIENCE * timeout_s + 60)
+        self._store = connect(launch, self.timeout, "guests" if guest else "ranks")
+        self.control = Control(self._store, launch, self.timeout, self.pulse.tick)
+        self.topology = Topology(origin="measured")  # until `meet`: NVML may hang
         self.device = torch.device("cpu")
         self.devices: list[Device] = []  # each kind that any rank has
         self.ranks: list[Rank] = []
@@ -62,6 +67,7 @@ class World:
 
     def meet(self, settings: Settings) -> None:
         """Take a device and cores, and learn every other rank's."""
+        self.topology = discover()
         uuid = None if settings.device == "cpu" else devices.take_slice(self.topology, self.launch)
         self.cuda_problem = None if settings.device == "cpu" else devices.cuda_problem()
         if settings.device != "cpu" and not self.cuda_problem:
@@ -130,45 +136,28 @@ class World:
             self.nccl_log.parent.mkdir(parents=True, exist_ok=True)
             os.environ.update(fabrics.logging_variables(self.nccl_log))
         began = time.perf_counter()
-        with self.deadline("starting the process group"):
-            dist.init_process_group(
-                self.backend,
-                store=dist.PrefixStore("group", self._store),
-                rank=self.rank,
-                world_size=self.size,
-                timeout=self.timeout,
-                device_id=self.device if self.backend == "nccl" else None,
-            )
-            self.barrier()
+        self.pulse.spins = self.on_gpu
+        self.pulse.begin("starting the process group")
+        dist.init_process_group(
+            self.backend,
+            store=dist.PrefixStore("group", self._store),
+            rank=self.rank,
+            world_size=self.size,
+            timeout=self.timeout,
+            device_id=self.device if self.backend == "nccl" else None,
+        )
+        self.first_collective("running its first collective")
+        self.barrier()
         return time.perf_counter() - began
 
-    @contextmanager
-    def deadline(self, doing: str) -> Iterator[None]:
-        """Ends the process if the block does not end.
-
-        torch's timeout covers only work that is queued. NCCL starts, connects peers and shuts down
-        on the host, where it waits for ever and cannot be interrupted.
-        """
-        seconds = 2 * self.timeout.total_seconds()  # the other timeouts come first, and say more
-
-        def give_up() -> None:
-            cause = f"rank {self.rank} on {self.host} was still {doing} after {seconds:g} s"
-            try:
-                say(f"error: {cause}")
-                if not self._guest:  # which has no folder
-                    storage.blame(self.out, cause)
-            finally:
-                os._exit(1)
-
-        timer = threading.Timer(seconds, give_up)
-        timer.start()
-        try:
-            yield
-        finally:
-            timer.cancel()
+    def first_collective(self, doing: str) -> None:
+        """Peer-to-peer that is offered and does not work hangs as soon as data moves."""
+        here = [rank.gpu_uuid for rank in self.ranks if rank.host == self.host]
+        self.pulse.begin(doing, peer_to_peer_advice(self.topology, here, os.environ))
 
     def barrier(self) -> None:
         """Returns when every rank's device is idle. It blocks the host: keep it out of timings."""
+        self.pulse.tick()
         if self.on_gpu:
             torch.cuda.synchronize()
         dist.barrier(device_ids=[self.device.index] if self.backend == "nccl" else None)
@@ -191,12 +180,18 @@ class World:
         if message := self.control.agree(None, lambda _: reason()):
             raise UsageError(message)
 
-    def close(self) -> None:
+    def close(self, parting: Callable[[], None] = lambda: None) -> None:
+        """`parting` is called once this rank waits for no other."""
+        self.pulse.begin("ending the process group")
         self.control.agree(None)  # no rank leaves before rank 0 has said and saved everything
         if dist.is_initialized():
-            with self.deadline("ending the process group"):
-                dist.destroy_process_group()
+            dist.destroy_process_group()
+        self.control.agree(None)
+        if self.rank:
+            parting()
         self.control.gather(None)  # rank 0 may hold the store, so it leaves last
+        if not self.rank:
+            parting()
 
     def _arrival(self, uuid: str | None) -> roster.Arrival:
         card = mig.locate(uuid, [self.topology])[0]

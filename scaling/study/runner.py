@@ -1,5 +1,6 @@
 """Takes a plan's runs one at a time, so that none disturbs another, and skips those done."""
 
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,17 +10,21 @@ from filelock import FileLock, Timeout
 
 from scaling.analysis.blank import blank_record
 from scaling.errors import UsageError
-from scaling.files import replace_text
+from scaling.files import FULL_DISK, replace_text
 from scaling.records import storage
 from scaling.records.runs import Run
+from scaling.records.secrets import withheld
 from scaling.study.launchers.base import LOG, PlannedRun
 from scaling.study.plan import PLAN, Plan
 from scaling.study.progress import Progress
+from scaling.study.stopping import stoppable
 
 # Written once the study has seen a run end. A run that failed without it may only have been
 # caught in the study's own death, and is started again.
 _ENDED = "ended.txt"
 _POLL_S = 0.05
+_ROOM_BYTES = 2**16
+_MAKE_ROOM = ": make room, and give the same out again to go on"
 
 
 def folder_of(plan: Plan, run: PlannedRun) -> Path:
@@ -49,7 +54,9 @@ def execute(run: PlannedRun, folder: Path) -> Run:
     folder.mkdir(parents=True, exist_ok=True)
     job = run.launcher.find(run, folder)
     if job is None:
-        for stale in (storage.RESULT, storage.CAUSE, _ENDED):
+        if problem := _no_room(folder):
+            raise UsageError(problem + _MAKE_ROOM)
+        for stale in (storage.RESULT, storage.CAUSE, _ENDED, LOG):
             (folder / stale).unlink(missing_ok=True)
         job = run.launcher.start(run, folder)
     try:
@@ -61,7 +68,11 @@ def execute(run: PlannedRun, folder: Path) -> Run:
     job.fetch()
     result = _result(folder) or _never_started(run)
     if result.status != "ok":
-        result.status, result.error = "failed", result.error or _cause(outcome, folder / LOG)
+        result.status, result.error = "failed", result.error or _cause(outcome, folder)
+        # A full disk says nothing of the run, which is taken again when the study resumes.
+        if problem := result.error if FULL_DISK in result.error else _no_room(folder):
+            job.cancel()  # so that it is not found again
+            raise UsageError(problem + _MAKE_ROOM)
         storage.save(result, folder)
     replace_text(folder / _ENDED, outcome + "\n")
     return result
@@ -76,8 +87,17 @@ def alone_in(out: Path) -> Iterator[None]:
         lock = FileLock(out / ".lock").acquire(timeout=0)
     except Timeout:
         raise UsageError(f"another study is writing to {out}: wait, or give another out") from None
-    with lock:
+    with lock, stoppable():
         yield
+
+
+def _no_room(folder: Path) -> str | None:
+    try:
+        with tempfile.TemporaryFile(dir=folder) as probe:  # only writing tells of a quota
+            probe.write(bytes(_ROOM_BYTES))
+    except OSError as refusal:
+        return f"cannot write to {folder} ({refusal.strerror})"
+    return None
 
 
 def _result(folder: Path) -> Run | None:
@@ -93,7 +113,9 @@ def _never_started(run: PlannedRun) -> Run:
     return record
 
 
-def _cause(outcome: str, log: Path) -> str:
+def _cause(outcome: str, folder: Path) -> str:
+    log = folder / LOG
     lines = log.read_text(errors="replace").splitlines() if log.exists() else []
     said = [line.partition("error: ")[2] for line in lines if line.startswith("error: ")]
-    return said[-1] if said else f"the run ended early ({outcome}): see {LOG} in its folder"
+    unknown = f"the run ended early ({outcome}): see {LOG} in its folder"
+    return withheld(storage.cause_in(folder) or (said[-1] if said else unknown))

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from scaling.messages import counted
 from scaling.records.acceptance import Check, Paid
 from scaling.records.runs import Run
+from scaling.records.silence import silent_in
 
-# The words of runtime/control.py and of node/peers.py.
-_RANKS = re.compile(r"no word from rank ([\d, ]*\d)(?: and (?P<more>\d+) more)?")
-_NODES = re.compile(r"node ([\d, ]*\d)(?: of \d+)? did not (?:start|answer)")
+# The words of node/peers.py and node/job.py.
+_NODES = re.compile(r"node ([\d, ]*\d)(?: of \d+| \(\S+\))? (?:did not (?:start|answer)|has gone)")
+# A connection that was closed, where a cut link gives only silence. From runtime/causes.py too.
+_ENDED = re.compile(r"has gone|: it died")
 _NAME = "every node answers"
 
 
@@ -19,7 +21,7 @@ def roll_call(paid: Paid, runs: Sequence[Run], errors: Sequence[str]) -> Check:
         details = [f"{counted(runs[0].nodes or 0, 'node')} ended {counted(len(runs), 'run')}"]
         return Check(name=_NAME, outcome="pass", details=details)
     said = [*(run.error or "" for run in failed), *errors]
-    silent = _silent(paid, said)
+    silent, quoted = _silent(paid, said)
     if not silent:  # the fault may as well be in the job as in the cluster
         details = [f"a run failed, and no node can be named for it: {each}" for each in said[:1]]
         return Check(name=_NAME, outcome="incomplete", details=details or ["not run"])
@@ -27,21 +29,25 @@ def roll_call(paid: Paid, runs: Sequence[Run], errors: Sequence[str]) -> Check:
     verdict = [f"{each} did not answer" for each in named]
     if paid.nodes == 2 and silent == [0, 1]:
         verdict = [f"{named[0]} and {named[1]} could not reach each other"]
-    quoted = next(each for each in said if _RANKS.search(each) or _NODES.search(each))
     return Check(name=_NAME, outcome="fail", details=[*verdict, f"the run said: {quoted}"])
 
 
-def _silent(paid: Paid, said: Sequence[str]) -> list[int]:
-    for pattern, each_node in ((_NODES, 1), (_RANKS, max(1, paid.gpus))):
-        reports = [found for each in said if (found := pattern.search(each))]
-        # Everyone waits for the first, so the first's own account of whom it missed counts most.
-        for found in sorted(reports, key=lambda each: each[1] == "0"):
-            numbers = [int(each) for each in found[1].split(",")]
-            missing = len(numbers) + int(found.groupdict().get("more") or 0)
-            if paid.nodes > 1 and missing >= (paid.nodes - 1) * each_node and found[1] != "0":
-                return [0] if paid.nodes > 2 else [0, 1]  # it heard from nobody
-            return sorted({number // each_node for number in numbers})
-    return []
+def _silent(paid: Paid, said: Sequence[str]) -> tuple[list[int], str]:
+    """The nodes, and the words that name them."""
+    each_node = max(1, paid.gpus)
+    reports = [(_nodes_in(each), each) for each in said]
+    if not any(nodes for nodes, _ in reports):
+        reports = [(sorted({r // each_node for r in silent_in(each)}), each) for each in said]
+    reports = [(nodes, words) for nodes, words in reports if nodes and nodes[-1] < paid.nodes]
+    # Everyone waits for the first, so the first's own account of whom it missed counts most.
+    nodes, words = min(reports, key=lambda each: each[0] == [0], default=([], ""))
+    if nodes and nodes == list(range(1, paid.nodes)) and not _ENDED.search(words):
+        return [0] if paid.nodes > 2 else [0, 1], words  # it heard from nobody
+    return nodes, words
+
+
+def _nodes_in(error: str) -> list[int]:
+    return sorted({int(each) for found in _NODES.findall(error) for each in found.split(",")})
 
 
 def _name(node: int, paid: Paid, run: Run | None) -> str:

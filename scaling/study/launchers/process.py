@@ -2,14 +2,23 @@
 
 import fcntl
 import os
+import signal
+import socket
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from scaling.config.overrides import written
+from scaling.records import storage
+from scaling.records.silence import no_word_from
 from scaling.study.launchers import tether
 from scaling.study.launchers.base import LOG, PlannedRun
+
+_RANKS_FIRST_S = 60  # the ranks' own watchdogs know more
 
 
 class Command:
@@ -17,7 +26,7 @@ class Command:
         with (folder / LOG).open("ab") as log:
             _lock(log.fileno())
             self._tether = subprocess.Popen(
-                [sys.executable, "-I", tether.__file__, *command],
+                [sys.executable, "-P", tether.__file__, *command],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -30,10 +39,12 @@ class Command:
         return None if status is None else f"exit status {status}"
 
     def cancel(self) -> None:
-        self._tether.communicate()  # closes the pipe, and waits
+        assert self._tether.stdin
+        self._tether.stdin.close()
+        self._tether.wait()
 
     def fetch(self) -> None:
-        self._tether.communicate()  # the files are in place already
+        self.cancel()  # the files are in place already
 
 
 class Process(Command):
@@ -44,6 +55,32 @@ class Process(Command):
             overrides = [each.replace("$", "$$") for each in overrides]
         command = [sys.executable, *arguments, *overrides]
         super().__init__(command, os.environ | run.assignment.variables(), folder)
+        self._folder, self._alone = folder, run.layout.ranks == 1
+        self._patience_s = run.settings.timeout + (0 if self._alone else _RANKS_FIRST_S)
+        self._stopped: set[psutil.Process] = set()
+        self._looked_at = time.monotonic()
+
+    def poll(self) -> str | None:
+        if time.monotonic() - self._looked_at > self._patience_s:
+            self._end_if_frozen()
+        outcome = super().poll()
+        if self._tether.returncode == 128 + signal.SIGKILL:
+            who = f"{'rank 0' if self._alone else 'its launcher'} on {socket.gethostname()}"
+            return f"{who} was killed by SIGKILL, perhaps for lack of memory"
+        return outcome
+
+    def _end_if_frozen(self) -> None:
+        """A lone rank has no other to miss it, and nothing but the study waits for torchrun."""
+        stopped = set()
+        with suppress(psutil.Error):
+            below = psutil.Process(self._tether.pid).children(recursive=True)
+            stopped = {each for each in below if each.status() == psutil.STATUS_STOPPED}
+        for process in stopped & self._stopped:
+            who = no_word_from([0]) if self._alone else f"no word from process {process.pid}"
+            storage.blame(self._folder, f"{who} on {socket.gethostname()}: it was stopped")
+            with suppress(psutil.Error):
+                process.kill()
+        self._stopped, self._looked_at = stopped, time.monotonic()
 
 
 def outlast(folder: Path) -> None:

@@ -14,10 +14,13 @@ from scaling.study.launchers.base import Layout
 # Time is stretched until the GPU's fastest link runs at this rate, which two cores can fill for
 # eight ranks. The factor depends on the GPU alone, so the runs of a study can be compared.
 _FASTEST_BYTES_PER_S = 20e6
+_MOST_RANKS = 512  # a Linux bridge has 1,023 ports
 
 
 def emulated_layout(settings: Settings, ranks: int) -> Layout:
     emulate = settings.emulate
+    if ranks > _MOST_RANKS:
+        raise UsageError(f"one machine emulates at most {_MOST_RANKS} ranks: predict the rest")
     if emulate.rate and settings.fabric != "auto":
         raise UsageError("emulate.rate sets the links itself: leave it out, or the fabric")
     halves = max(1, ranks // 2) if settings.fabric == "infiniband" else ranks

@@ -1,0 +1,42 @@
+"""What a rank that is ending does about the processes around it."""
+
+import faulthandler
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+import psutil
+
+
+def die_in(seconds: float) -> None:
+    """Unless it is called again first. It works even if a call hangs with Python's lock held,
+    which stops every thread of ours, and it prints where each stood."""
+    faulthandler.dump_traceback_later(seconds, exit=True, file=2)
+
+
+def oom_kills() -> int:
+    with suppress(OSError, IndexError):  # not Linux
+        return int(Path("/proc/vmstat").read_text().split("oom_kill ")[1].split()[0])
+    return 0
+
+
+def wake_stopped_ranks(store_port: int) -> None:
+    """A stopped process takes no SIGTERM, and would keep its GPU. Awake, it ends by itself."""
+    for other in psutil.Process(os.getppid()).children():
+        with suppress(psutil.Error):
+            stopped = other.status() == psutil.STATUS_STOPPED
+            connections = other.net_connections("tcp") if stopped else []
+            if any(each.raddr and each.raddr.port == store_port for each in connections):
+                other.resume()
+
+
+def leave(status: int) -> NoReturn:
+    try:
+        for child in psutil.Process().children(recursive=True):  # loaders, compilers
+            with suppress(psutil.Error):
+                child.kill()
+        sys.stdout.flush()
+    finally:
+        os._exit(status)

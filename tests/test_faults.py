@@ -1,0 +1,222 @@
+"""Faults in one launch. Its store is rank 0's, as under srun and mpirun, or else an agent's."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+from scaling.records import storage
+from scaling.records.machine import Gpu, Link, System, Topology
+from scaling.runtime import devices, world
+from scaling.runtime.pulse import Pulse
+from tests.ranks import QUICK, launch, needs_namespaces
+
+SWEEP = [*QUICK, "sizes.max=64"]
+THIRD = "timing all_reduce of 32 B"
+TIMEOUT_S = 5
+
+
+def plant(faults, rank):
+    """Each rank is on a host of its own, and meets its fault as it begins the third size."""
+    socket.gethostname = lambda: f"box{rank}"
+    begin = Pulse.begin
+
+    def begin_with_fault(self, doing, advice=None):
+        begin(self, doing, advice)
+        if doing == THIRD and rank in faults:
+            faults[rank](self)
+
+    Pulse.begin = begin_with_fault
+
+
+def run(folder, faults=None, agent=False, planted=None, timeout_s=TIMEOUT_S):
+    variables = {}
+    if agent:
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        variables = {"TORCHELASTIC_USE_AGENT_STORE": "True", "MASTER_PORT": str(store.port)}
+    planted = planted or partial(plant, faults)
+    return launch(
+        folder, 3, "allreduce", *SWEEP, f"timeout={timeout_s}", plant=planted, variables=variables
+    )
+
+
+def at_once(folder, *cases):
+    """These runs do little but wait for their timeout."""
+    with ThreadPoolExecutor(len(cases)) as pool:
+        started = [pool.submit(run, folder / str(i), **case) for i, case in enumerate(cases)]
+    return [each.result() for each in started]
+
+
+def error_of(outcome, points=2):
+    (result,) = storage.load(outcome.out / "result.json")
+    assert (result.status, len(result.points)) == ("failed", points), outcome.stderr
+    assert all(outcome.statuses), "a rank ended well, or not by itself"
+    assert "Traceback" not in outcome.stderr
+    assert f"error: {result.error}" in outcome.stderr
+    assert {each.name for each in outcome.out.iterdir()} <= {"result.json", "error.txt"}
+    return result.error
+
+
+def send(number, pulse):
+    os.kill(os.getpid(), number)
+
+
+def block(pulse):
+    """In a call that runs no signal handler, as NCCL's and CUDA's do not."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    time.sleep(600)
+
+
+def absent(missing, rank):
+    if rank == missing:
+        os._exit(1)
+
+
+def test_a_rank_that_freezes_or_never_arrives_is_named(tmp_path):
+    stop = partial(send, signal.SIGSTOP)
+    first, second, holder, late, no_store = at_once(
+        tmp_path,
+        {"faults": {0: stop}, "agent": True},
+        {"faults": {1: stop}},
+        {"faults": {0: stop}},
+        {"planted": partial(absent, 1)},
+        {"planted": partial(absent, 0)},
+    )
+    for rank, outcome in enumerate([first, second]):
+        assert error_of(outcome) == (
+            f"no word from rank {rank} on box{rank} within timeout=5 s, while {THIRD}: "
+            "it froze, died or lost its link"
+        )
+        assert outcome.stderr.count("error: ") == 1
+    assert error_of(holder).startswith(f"no word from rank 0 on box0 while {THIRD}")
+    assert re.match("no word from rank 1 within .* never arrived", error_of(late, 0))
+    assert re.match("no word from rank 0 on 127.0.0.1 .* never arrived", error_of(no_store, 0))
+
+
+def block_on_a_gpu(pulse):
+    pulse.spins = True
+    block(pulse)
+
+
+def hang_on_pcie(rank):
+    gpus = [Gpu(index=index, uuid=f"GPU-{index}") for index in range(3)]
+    links = [Link(a=a, b=b, label="PIX") for a, b in ((0, 1), (0, 2), (1, 2))]
+    node = Topology(origin="measured", gpus=gpus, links=links, system=System(iommu="translating"))
+    world.discover, devices.gpu_uuid = lambda: node, lambda device: f"GPU-{rank}"
+    world.World.barrier = lambda self: block_on_a_gpu(self.pulse)
+
+
+def compute(pulse):
+    end = time.monotonic() + TIMEOUT_S + 3
+    while time.monotonic() < end:
+        pass
+
+
+def compile_elsewhere(pulse):
+    subprocess.run(["sleep", str(TIMEOUT_S + 3)], check=True)
+
+
+def take_a_long_step(pulse):
+    time.sleep(TIMEOUT_S + 3)
+
+
+def test_a_hang_is_told_from_a_rank_that_is_slow(tmp_path):
+    one, every, pcie, *slow = at_once(
+        tmp_path,
+        {"faults": {1: block}},
+        {"faults": dict.fromkeys(range(3), block_on_a_gpu)},
+        {"planted": hang_on_pcie},
+        {"faults": {1: compute}},
+        {"faults": {0: compile_elsewhere}},
+        {"faults": dict.fromkeys(range(3), take_a_long_step)},
+    )
+    assert f"{THIRD}: rank 1 on box1 is alive, and stuck in tests.test_faults.block" in error_of(
+        one
+    )
+    assert f"{THIRD}: every rank is alive and none is behind" in error_of(every)
+    assert "peer-to-peer" not in error_of(every)
+    said = "first collective.*nccl.NCCL_P2P_DISABLE=1.*ACS.*IOMMU, which is translating"
+    assert re.search(said, error_of(pcie, 0))
+    assert [len(outcome.ok["points"]) for outcome in slow] == [4, 4, 4]
+
+
+def test_a_rank_that_dies_is_named_and_not_those_that_lose_it(tmp_path):
+    kill = partial(send, signal.SIGKILL)
+    cases = [({0: kill}, True), ({1: kill}, False), ({0: kill}, False)]
+    outcomes = at_once(tmp_path, *({"faults": f, "agent": a, "timeout_s": 60} for f, a in cases))
+    for rank, outcome in zip([0, 1, 0], outcomes, strict=True):
+        assert re.match(f"no word from rank {rank} on box{rank} .*died", error_of(outcome))
+
+
+def block_until(number, pulse):
+    loader = subprocess.Popen(["sleep", "600"])
+    print(f"loader {loader.pid}", flush=True)
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    os.kill(os.getpid(), number)
+    block(pulse)
+
+
+def with_signals(faults, rank):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` has it ignored
+    plant(faults, rank)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_ranks_that_are_stuck_and_their_children(tmp_path, number):
+    planted = partial(with_signals, {0: partial(block_until, number), 1: block, 2: block})
+    outcome = run(tmp_path, planted=planted, timeout_s=60)
+    assert error_of(outcome) == f"rank 0 on box0 was stopped by {number.name} while {THIRD}"
+    assert outcome.statuses == [128 + number, 1, 1]
+    loader = int(re.search(r"loader (\d+)", outcome.stdout)[1])
+    assert not alive([loader])
+
+
+def alive(pids):
+    statuses = {each.pid: each.info["status"] for each in psutil.process_iter(["status"])}
+    return [pid for pid in pids if statuses.get(pid, "zombie") != "zombie"]
+
+
+def ask_for_too_much(pulse):
+    torch.empty(2**60, dtype=torch.uint8)
+
+
+def test_out_of_memory_is_the_cause_and_not_its_echo_on_rank_0(tmp_path):
+    outcome = run(tmp_path, {1: ask_for_too_much}, timeout_s=60)
+    assert error_of(outcome).startswith("rank 1 on box1 ran out of memory")
+
+
+ON_A_SMALL_DISK = """
+import subprocess, sys
+from pathlib import Path
+from scaling import entry
+from scaling.records import storage
+disk, save = Path(sys.argv[1]), storage.save
+def save_and_fill(record, folder):
+    save(record, folder)
+    if len(record.points) == 2:
+        subprocess.run(["dd", "if=/dev/zero", f"of={disk}/filler"], capture_output=True)
+storage.save = save_and_fill
+entry.main("allreduce", sys.argv[2:])
+"""
+
+
+@needs_namespaces
+def test_a_full_disk_leaves_the_points_and_the_cause(tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    script = 'mount -t tmpfs -o size=256k none "$0"; "$@"; cp -r "$0/out" "$0/.."'
+    program = [sys.executable, "-c", ON_A_SMALL_DISK, disk, "device=cpu", *SWEEP, f"out={disk}/out"]
+    subprocess.run(["unshare", "-Urm", "sh", "-c", script, disk, *program], check=True, timeout=300)
+    (result,) = storage.load(tmp_path / "out/result.json")
+    assert (result.status, len(result.points) >= 2) == ("failed", True)
+    assert "found the disk full" in result.error
