@@ -43,11 +43,15 @@ def emulate(program: str, ranks_per_node: int, overrides: list[str]) -> int:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank % ranks_per_node))
         entry.main(program, overrides)
 
+    def pass_on(*_: object) -> None:
+        for rank in ranks:
+            rank.terminate()
+
     fork = multiprocessing.get_context("fork")
     ranks = [fork.Process(target=be_rank, args=[rank]) for rank in range(len(rates))]
     for rank in ranks:
         rank.start()
-    signal.signal(signal.SIGTERM, lambda *_: [rank.terminate() for rank in ranks])
+    signal.signal(signal.SIGTERM, pass_on)
     while running := [rank.sentinel for rank in ranks if rank.is_alive()]:
         failed = any(rank.exitcode for rank in ranks)
         if not wait(running, _GRACE_S if failed else None):

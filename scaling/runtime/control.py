@@ -38,7 +38,7 @@ def connect(launch: Launch, timeout: timedelta, party: str) -> dist.Store:
 
 
 def append(store: dist.Store, key: str, value: Any) -> None:
-    store.append(key, json.dumps(value) + "\n")
+    store.append(key, json.dumps(value) + "\n")  # type: ignore[attr-defined]
 
 
 def appended(store: dist.Store, key: str) -> list[Any]:
@@ -91,7 +91,8 @@ class Control:
         key = str(next(self._turns))
         if self._launch.rank == 0:
             # Every rank fetches it, and the list of all ranks shrinks tenfold.
-            self._store.set(key, zlib.compress(json.dumps(decide(values)).encode()))
+            packed: Any = zlib.compress(json.dumps(decide(values)).encode())
+            self._store.set(key, packed)
             self._spent.append(key)
         try:
             # Longer than rank 0 waits, so that it is rank 0 that names a missing rank.

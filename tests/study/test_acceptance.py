@@ -75,6 +75,9 @@ def test_verdicts(changes, verdict, said):
         (["no word from rank 0 within", "no word from rank 2 within"], 1, "node 2 of the job"),
         (["no word from rank 1, 2 within timeout=9 s"], 1, "node 0 of the job"),
         (["node 1 of 3 did not start within 600 s"], 1, "node 1 of the job"),
+        (["node 2 (gpu7) has gone"], 1, "node 2 of the job"),
+        (["no word from rank 1 on gpu6 while timing step 3 of 9: it died"], 1, "node 1 of the job"),
+        (["the run hung for 9 s: rank 1 on gpu6 is alive, and stuck"], 3, "no node can be named"),
         (["<b>the image cannot be pulled"], 3, "no node can be named"),
     ],
 )

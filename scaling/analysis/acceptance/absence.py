@@ -41,7 +41,7 @@ def _silent(paid: Paid, said: Sequence[str]) -> tuple[list[int], str]:
     reports = [(nodes, words) for nodes, words in reports if nodes and nodes[-1] < paid.nodes]
     # Everyone waits for the first, so the first's own account of whom it missed counts most.
     nodes, words = min(reports, key=lambda each: each[0] == [0], default=([], ""))
-    if nodes and nodes == list(range(1, paid.nodes)) and not _ENDED.search(words):
+    if paid.nodes > 1 and {*range(1, paid.nodes)} <= {*nodes} and not _ENDED.search(words):
         return [0] if paid.nodes > 2 else [0, 1], words  # it heard from nobody
     return nodes, words
 
