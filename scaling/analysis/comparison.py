@@ -130,7 +130,7 @@ def _timings(run: Run) -> Iterator[_Timing]:
     elif isinstance(run, Links):
         for pair in run.pairs:
             what = f"links, {pair.between} {pair.a} and {pair.b}, a megabyte"
-            spread = _guessed_spread(run, pair.samples_s["a_to_b"])
+            spread = _guessed_spread(run, pair.samples_s.get("a_to_b", []))
             yield _Timing(what, shared, 1e6 / pair.bandwidth_bytes_per_s, spread)
 
 

@@ -63,7 +63,7 @@ JSONS = [
 
 _JSON = re.compile(r'\s*\{\s*"')
 _CHUNK = 2**20
-_LONGEST_LINE = 10_000  # some patterns take time that grows with the square of a line
+_LONGEST_LINE = 4_000  # some patterns take the square of its length, and int() 4,300 digits
 
 
 def read(file: IO[bytes], source: str) -> Iterator[Record]:

@@ -96,7 +96,7 @@ def _gpu(index: int, affinities: str) -> Gpu:
         index=index,
         cores=[core for low, high in spans for core in range(int(low), int(high or low) + 1)]
         or None,
-        numa_node=int(numa) if numa.isdigit() else None,  # a virtual machine gives a range
+        numa_node=int(numa) if numa.isdecimal() else None,  # a virtual machine gives a range
     )
 
 

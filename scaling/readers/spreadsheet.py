@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from scaling.errors import UsageError
 
 _MOST_TITLE_LINES = 50
+_LARGEST = 1e20  # no count or throughput is near it
 _SPACES = re.compile(r"[\s'\u2019_]")
 
 
@@ -65,4 +66,5 @@ def number(cell: str, mark: str) -> float | None:
     whole = rf"\d*|[1-9]\d{{0,2}}(?:{grouping}\d{{2,3}})*{grouping}\d{{3}}"
     if not re.fullmatch(rf"\+?(?=.?\d)(?:{whole})(?:\{mark}\d*)?(?:[eE][+-]?\d\d?)?", text):
         return None
-    return float(text.replace(thousands, "").replace(mark, "."))
+    value = float(text.replace(thousands, "").replace(mark, "."))
+    return value if value < _LARGEST else None

@@ -137,7 +137,7 @@ def _is_given(cell: str) -> bool:
 def _count(cell: str) -> int | None:
     """A whole number, so that 1.024 and 1,024 can only be 1024; or a size such as 1.3B."""
     if short := re.fullmatch(r"([\d.]+) ?([KMB])", cell.upper()):
-        return round((number(short[1], ".") or 0) * 1000 ** " KMB".index(short[2]))
+        return round(number(f"{short[1]}e{3 * ' KMB'.index(short[2])}", ".") or 0)
     values = [value for mark in ".," if (value := number(cell, mark)) and value.is_integer()]
     return int(values[0]) if values else None
 

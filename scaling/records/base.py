@@ -1,13 +1,16 @@
 """What every record has."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 FORMAT = 1
 
 Origin = Literal["measured", "emulated", "imported", "predicted"]
 Status = Literal["ok", "partial", "failed"]
+Bytes = Annotated[int, Field(ge=0, le=10**20)]
+Ranks = Annotated[int, Field(ge=1, le=10**20)]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class Fields(BaseModel):
@@ -21,6 +24,10 @@ class Record(Fields):
     kind: str
     origin: Origin
     status: Status = "ok"
+
+    def flaw(self) -> str | None:
+        """Where the fields of a record that was loaded contradict each other."""
+        return None
 
 
 class Importable(Record):

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import PositiveFloat
+
 from scaling.records.base import Fields
 from scaling.records.runs import Run
 
@@ -17,7 +19,7 @@ class Pair(Fields):
     path: str  # pairs with one path should be equally fast
     size_bytes: int
     latency_s: float
-    bandwidth_bytes_per_s: float  # in the slower direction
+    bandwidth_bytes_per_s: PositiveFloat  # in the slower direction
     a_to_b_bytes_per_s: float
     b_to_a_bytes_per_s: float
     wrong: int
@@ -40,3 +42,13 @@ class Links(Run):
 
     def hosts(self) -> list[str]:
         return list(dict.fromkeys(rank.host for rank in self.ranks or []))
+
+    def flaw(self) -> str | None:
+        ranks, speeds = self.ranks or [], self.matmul_flops_per_s
+        ends = {"ranks": range(len(ranks)), "nodes": range(len(self.hosts()))}
+        for pair in self.pairs:
+            if pair.a not in ends[pair.between] or pair.b not in ends[pair.between]:
+                return f"pairs: {pair.between} {pair.a} and {pair.b} are not both in ranks"
+        if speeds and any(each.rank not in range(len(speeds)) for each in ranks):
+            return "matmul_flops_per_s: there is not one for each rank"
+        return None

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any, Literal
 
-from scaling.records.base import Fields, Importable
+from scaling.records.base import Amount, Bytes, Fields, Importable, Ranks
 from scaling.records.machine import NcclLog, Topology
 from scaling.records.prediction import Prediction
 from scaling.records.training import Bucket, Communication, GpuUse, Gradient, Straggler
@@ -38,7 +38,7 @@ class Emulation(Fields):
 
 
 class Run(Importable):
-    world_size: int | None  # a pasted table may not say
+    world_size: Ranks | None  # a pasted table may not say
     nodes: int | None = None
     fabric: str | None = None
     workload: str
@@ -83,7 +83,7 @@ class Interference(Fields):
 
 
 class Point(Fields):
-    size_bytes: int
+    size_bytes: Bytes
     count: int | None = None
     dtype: str | None = None
     reduction: str | None = None
@@ -91,7 +91,7 @@ class Point(Fields):
     mode: str | None = None
     group: str | None = None
     in_place: bool | None = None
-    time_s: float | None
+    time_s: Amount | None
     algbw_bytes_per_s: float | None
     busbw_bytes_per_s: float | None
     wrong: int | None = None
@@ -117,6 +117,9 @@ class Collective(Run):
     points: list[Point] = []
     failed_checks: int | None = None  # nccl-tests' count, which takes in its in-place half
 
+    def flaw(self) -> str | None:
+        return next(filter(None, (_ragged(point.samples_s) for point in self.points)), None)
+
 
 class Trace(Fields):
     """One rank's profiler trace. Times are for a step, and overlap counts in both of the others."""
@@ -130,7 +133,7 @@ class Trace(Fields):
 
 class Train(Run):
     kind: Literal["train"] = "train"
-    world_size: int
+    world_size: Ranks
     unit: str | None = None  # what an imported table's samples_per_s counts, such as tokens/s
     trace: Trace | None = None
     scaling: Literal["weak", "strong"] = "weak"
@@ -142,14 +145,14 @@ class Train(Run):
     parameters: int | None = None
     gradient_bytes: int | None = None
     flops_per_sample: float | None = None
-    step_time_s: float | None = None
+    step_time_s: Amount | None = None
     step_time_range_s: tuple[float, float] | None = None  # of a prediction
-    samples_per_s: float | None = None
+    samples_per_s: Amount | None = None
     tokens_per_s: float | None = None
     mfu: float | None = None
     compile_time_s: float | None = None
     input_wait_s: float | None = None
-    peak_memory_bytes: int | None = None
+    peak_memory_bytes: Bytes | None = None
     device_memory_bytes: int | None = None
     out_of_memory: bool | None = None
     losses: list[float | None] | None = None
@@ -165,3 +168,11 @@ class Train(Run):
     energy_per_sample_j: float | None = None
     profiled: bool = False
     samples_s: list[list[float]] | None = None
+
+    def flaw(self) -> str | None:
+        return _ragged(self.samples_s)
+
+
+def _ragged(samples_s: list[list[float]] | None) -> str | None:
+    uneven = len(set(map(len, samples_s or []))) > 1
+    return "samples_s: the ranks have different numbers of samples" if uneven else None

@@ -94,11 +94,14 @@ def _record(data: Any, source: str) -> Record:
             "upgrade scaling-testbed"
         )
     try:
-        return KINDS.get(str(data.get("kind")), Record).model_validate(data)
+        record = KINDS.get(str(data.get("kind")), Record).model_validate(data)
     except ValidationError as error:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"]))
         raise UsageError(f"{source} is a damaged result: {field}: {first['msg']}") from None
+    if flaw := record.flaw():
+        raise UsageError(f"{source} is a damaged result: {flaw}")
+    return record
 
 
 def blame(folder: Path, cause: str) -> str:
