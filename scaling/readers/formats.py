@@ -62,6 +62,7 @@ JSONS = [
 ]
 
 _JSON = re.compile(r'\s*\{\s*"')
+_DAMAGE = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 _CHUNK = 2**20
 _LONGEST_LINE = 4_000  # some patterns take the square of its length, and int() 4,300 digits
 
@@ -71,6 +72,7 @@ def read(file: IO[bytes], source: str) -> Iterator[Record]:
 
     A file that is refused is refused before its first record.
     """
+    source = source.encode(errors="replace").decode()  # a file's name need not be UTF-8
     said = set()
     try:
         for record in _read(file, source):
@@ -142,8 +144,9 @@ def _read_json(text: IO[str], source: str) -> list[Record]:
     for each in JSONS:
         if each.recognises(data):
             try:
-                return each.read(data, source)
-            except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+                # There and back, so that they are held to all that a result is.
+                return storage.from_json(storage.to_json(each.read(data, source)), source)
+            except _DAMAGE as error:
                 cause = f"{type(error).__name__}: {str(error).splitlines()[0]}"
                 raise UsageError(f"{source} is a damaged {each.name} ({cause})") from None
     if "format" not in data and "records" not in data:

@@ -80,7 +80,8 @@ def from_json(text: str | bytes, source: str) -> list[Record]:
         # Unlike json.loads, it refuses what could not be written again: very deep nesting, for one.
         data = pydantic_core.from_json(text, allow_inf_nan=False)
     except ValueError as error:
-        raise UsageError(f"{source} is not a whole result: {error}") from None
+        why = "it is nested too deeply" if "recursion" in str(error) else error
+        raise UsageError(f"{source} is not a whole result: {why}") from None
     listed = data.get("records") if isinstance(data, dict) else None
     return [_record(each, source) for each in (listed if isinstance(listed, list) else [data])]
 

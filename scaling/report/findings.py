@@ -6,14 +6,20 @@ import textwrap
 from scaling.analysis.grouping import grouped
 from scaling.messages import counted
 from scaling.records.findings import Diagnosis, Finding
-from scaling.report.console import plain
+from scaling.report.console import plain, some
 
-_MOST_LISTED = 12
+_MOST_IN_FULL = 4  # with one id and fix: a thousand ranks may give hundreds
 
 
 def print_diagnosis(diagnosis: Diagnosis) -> None:
-    for finding in diagnosis.findings:
-        _print_finding(finding)
+    for alike in grouped(diagnosis.findings, lambda each: (each.severity, each.id, each.fix)):
+        for finding in alike[:_MOST_IN_FULL]:
+            _print_finding(finding)
+        if rest := alike[_MOST_IN_FULL:]:
+            _wrapped(f"{rest[0].severity.upper()} {rest[0].id}: {len(rest):,} more like these", "")
+            for message in some([each.message for each in rest]):
+                _wrapped(message, "  - ")
+            print()
     if diagnosis.unchecked:
         print("Not checked")
     for same in grouped(diagnosis.unchecked, lambda each: each.needs):
@@ -26,15 +32,10 @@ def print_diagnosis(diagnosis: Diagnosis) -> None:
 
 def _print_finding(finding: Finding) -> None:
     _wrapped(f"{finding.severity.upper()} {finding.id}: {finding.message}", "")
-    _wrapped(", ".join(_some(finding.sources)), "  in:  ")
-    for line in _some(finding.evidence):
+    _wrapped(", ".join(some(finding.sources)), "  in:  ")
+    for line in some(finding.evidence):
         _wrapped(line, "  - ")
     print(plain(f"  fix: {finding.fix}\n"))  # on one line, so that a command can be copied
-
-
-def _some(lines: list[str]) -> list[str]:
-    more = len(lines) - _MOST_LISTED
-    return lines[:_MOST_LISTED] + [f"and {more} more, which --json lists"] * (more > 0)
 
 
 def _wrapped(text: str, lead: str) -> None:

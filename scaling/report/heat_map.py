@@ -11,7 +11,6 @@ from scaling.analysis.grouping import grouped
 from scaling.records.links import Links, Pair
 from scaling.report import style
 
-_MOST_PANELS = 9
 _MOST_LABELLED = 10
 
 
@@ -19,11 +18,11 @@ def links(runs: Sequence[Links]) -> Figure:
     """Runs that name someone come first, so that they are never among those left out."""
     ordered = sorted(runs, key=lambda run: not run.suspects)
     maps = [(run, each) for run in ordered for each in grouped(run.pairs, lambda p: p.between)]
-    figure, panels = style.panels(min(len(maps), _MOST_PANELS))
+    figure, panels = style.panels(min(len(maps), style.MOST_PANELS))
     for axes, (run, pairs) in zip(panels, maps, strict=False):
         _draw(figure, axes, run, pairs)
-    if len(maps) > _MOST_PANELS:
-        figure.suptitle(f"{_MOST_PANELS} of {len(maps)} maps")
+    if len(maps) > style.MOST_PANELS:
+        figure.suptitle(f"{style.MOST_PANELS} of {len(maps)} maps")
     return figure
 
 

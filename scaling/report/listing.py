@@ -7,23 +7,28 @@ from scaling.records.acceptance import Acceptance
 from scaling.records.base import Record
 from scaling.records.machine import NcclLog, Ports, Topology
 from scaling.records.runs import Collective, Run, Train
+from scaling.records.tuning import Tuning
 from scaling.report import tables
 from scaling.report.acceptance import print_acceptance
 from scaling.report.console import print_lines, some
 from scaling.report.machine_text import print_nccl_log, print_ports
 from scaling.report.terminal import RunPrinter
 from scaling.report.topology import print_topology
+from scaling.report.tuning_text import print_tuning
 
 
 def print_records(records: Iterable[Record]) -> None:
     tally = Tally()
     kept: list[Record] = []
     rows: list[Train] = []
+    tunings: list[Tuning] = []
     machines: dict[str, list[Topology | Ports]] = {}
     runs = printed = 0
     for record in records:
         if isinstance(record, Train) and record.source and not record.trace:
             rows.append(record)  # of an imported table, and it says no more than the summary
+        elif isinstance(record, Tuning):
+            tunings.append(record)  # the conclusion of its runs, and so the last thing printed
         elif not (isinstance(record, Topology | Ports) and _seen(record, machines)):
             print(end="\n" * bool(printed))
             _print(record)
@@ -44,6 +49,9 @@ def print_records(records: Iterable[Record]) -> None:
             table.print()
         tables.print_summary(kept)
     print_lines([f"warning: {warning}" for row in rows for warning in row.warnings])
+    for tuning in tunings:
+        print(end="\n" * bool(printed))
+        print_tuning(tuning)
 
 
 def _seen(record: Topology | Ports, machines: dict[str, list[Topology | Ports]]) -> bool:
