@@ -2,7 +2,7 @@
 
 import re
 
-_NUMBER = r"(\d+\.?\d*(?:e\+?\d{1,2})?|\.\d+)"
+_NUMBER = r"(\d{1,20}(?:\.\d*)?(?:e\+?\d{1,2})?|\.\d+)"
 
 
 def parse_size(value: str | float) -> int:
@@ -39,5 +39,6 @@ def format_time(seconds: float) -> str:
 
 
 def _scaled(value: float, base: int, units: list[str]) -> str:
-    power = sum(value >= base**above for above in range(1, len(units)))
+    # From 999.5 on, three digits would say 1000.
+    power = sum(value >= (base - 0.5) * base**below for below in range(len(units) - 1))
     return f"{float(f'{value / base**power:.3g}'):g} {units[power]}"

@@ -26,10 +26,11 @@ def printed(*arguments, data=None, most_lines=80):
 
 
 def test_of_many_groups_the_slowest_and_the_wrong_are_shown():
-    run = large.collective(NODES, samples=2, sizes=3, group="node", slow=1)
+    run = large.collective(NODES, samples=2, sizes=24, group="node", slow=1)
     run.points[20].wrong = 7
-    text = printed("show", "-", data=run.model_dump_json(), most_lines=22)
-    assert text.count("node 5  slowest") == text.count(f"median of {NODES}") == 3
+    text = printed("show", "-", data=run.model_dump_json(), most_lines=62)
+    assert text.count(f"median of {NODES}") == 24
+    assert text.split("\n\n")[0].endswith("node 5  slowest")
     assert "node 20  wrong data in 1 group" in text
     assert f"{NODES} curves" in text
 
@@ -87,7 +88,7 @@ def test_runs_are_let_go_as_they_are_printed(tmp_path, capsys):
 
     print_records(records())
     assert len(held) == 2  # the first, which stands for the repeats, and the last
-    assert capsys.readouterr().out.splitlines()[-1].split()[-6:-3] == ["50", "n/a", "350"]
+    assert capsys.readouterr().out.splitlines()[-1].split()[-5:-2] == ["50", "n/a", "350"]
 
 
 def test_a_very_long_run_comes_in_parts_and_the_last_has_its_ending(monkeypatch):
