@@ -34,6 +34,10 @@ def format_bandwidth(bytes_per_s: float) -> str:
     return _scaled(bytes_per_s, 1000, ["B/s", "kB/s", "MB/s", "GB/s", "TB/s"])
 
 
+def format_flops(flops_per_s: float) -> str:
+    return _scaled(flops_per_s / 1e6, 1000, ["MFLOP/s", "GFLOP/s", "TFLOP/s"])
+
+
 def format_time(seconds: float) -> str:
     return _scaled(seconds * 1e6, 1000, ["us", "ms", "s"])
 

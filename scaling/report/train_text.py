@@ -13,7 +13,8 @@ _NAMED_STRAGGLERS = 4
 def facts_of(run: Train) -> dict[str, str]:
     tokens = f", {run.tokens_per_s:,.0f} tokens/s" if run.tokens_per_s else ""
     counted_flops = run.flops_per_sample or not run.parameters
-    lacking = "no known peak for this device" if counted_flops else "no count of the FLOPs"
+    no_peak = "no known peak for this device; show this with a scaling.roofline result"
+    lacking = no_peak if counted_flops else "no count of the FLOPs"
     facts = {"Step time": format_time(run.step_time_s) if run.step_time_s else UNKNOWN}
     facts |= _parts(run)
     facts["Throughput"] = f"{run.samples_per_s:,.1f} samples/s{tokens}"
