@@ -6,12 +6,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from scaling.metering.callback import MeterCallback
     from scaling.metering.loop import meter
+    from scaling.report.notebook import figures, load, tables
 
 __version__ = "0.1.0"
-__all__ = ["MeterCallback", "__version__", "meter"]
+__all__ = ["MeterCallback", "__version__", "figures", "load", "meter", "tables"]
 
-# Loaded on first use: these import torch, and the callback also transformers.
-_HOMES = {"meter": "scaling.metering.loop", "MeterCallback": "scaling.metering.callback"}
+# Loaded on first use: these import torch, transformers or matplotlib.
+_HOMES = {
+    "meter": "scaling.metering.loop",
+    "MeterCallback": "scaling.metering.callback",
+    "load": "scaling.report.notebook",
+    "tables": "scaling.report.notebook",
+    "figures": "scaling.report.notebook",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -10,6 +10,7 @@ from scaling.cli.options import json_option, paths_argument
 from scaling.messages import say
 from scaling.readers import paths
 from scaling.report import spreadsheet, tables
+from scaling.report.anonymous import anonymised
 from scaling.report.writer import write_report
 
 
@@ -23,14 +24,22 @@ from scaling.report.writer import write_report
     show_default=True,
     help="The folder to write to.",
 )
+@click.option(
+    "--anonymise", is_flag=True, help="Replace host names, addresses, UUIDs and paths, for sharing."
+)
 @json_option
-def command(given: tuple[str, ...], out: Path, as_json: bool) -> None:
-    """Write report.html, the figures and efficiency.csv."""
-    records = paths.read(given)
+def command(given: tuple[str, ...], out: Path, anonymise: bool, as_json: bool) -> None:
+    """Write report.html, its summary report.md, the figures and efficiency.csv."""
+    records, pseudonyms = paths.read(given), None
+    if anonymise:
+        records, pseudonyms = anonymised(records)
     write_report(records, out)
     if as_json:
         rows = spreadsheet.efficiency_rows(efficiency_curves(records))
-        print(json.dumps({"report": str(out / "report.html"), "efficiency": rows}, indent=1))
+        said = {"report": str(out / "report.html"), "efficiency": rows, "pseudonyms": pseudonyms}
+        print(json.dumps(said, indent=1))
     else:
         tables.print_summary(records)
     say(f"Report: {out / 'report.html'}")
+    if anonymise:
+        say("Read it before you send it. With --json, this command prints who is who.")

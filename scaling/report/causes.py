@@ -13,16 +13,37 @@ from scaling.report.console import cell
 class Cause:
     colour: str  # from Paul Tol's muted palette, so that none is taken for a fabric
     blamed: str
+    remedy: str
 
 
+MORE_COMPUTE = (
+    "give each rank more compute for every byte that it sends: raise train.batch_size or "
+    "train.accumulation, or set train.compression"
+)
 CAUSES = {
-    "exposed_communication": Cause("#332288", "communication that compute does not hide"),
-    "slowed_by_overlap": Cause("#88CCEE", "compute slowed by the communication beside it"),
-    "waiting_for_slowest": Cause("#CC6677", "waiting for the slowest rank"),
-    "input": Cause("#DDCC77", "waiting for input"),
-    "compute": Cause("#117733", "compute itself, which takes longer for each sample"),
-    "optimizer": Cause("#AA4499", "the optimizer, which takes longer for each sample"),
-    "remainder": Cause("#BBBBBB", "time that no measurement explains"),
+    "exposed_communication": Cause(
+        "#332288", "communication that compute does not hide", MORE_COMPUTE
+    ),
+    "slowed_by_overlap": Cause(
+        "#88CCEE", "compute slowed by the communication beside it", MORE_COMPUTE
+    ),
+    "waiting_for_slowest": Cause(
+        "#CC6677", "waiting for the slowest rank", "find the slow rank with `scaling.links`"
+    ),
+    "input": Cause("#DDCC77", "waiting for input", "raise loader.workers, or use faster storage"),
+    "compute": Cause(
+        "#117733",
+        "compute itself, which takes longer for each sample",
+        "keep each rank's batch large, and check that ranks share no cores or power",
+    ),
+    "optimizer": Cause(
+        "#AA4499",
+        "the optimizer, which takes longer for each sample",
+        "raise the global batch, or shard the optimizer with strategy=fsdp",
+    ),
+    "remainder": Cause(
+        "#BBBBBB", "time that no measurement explains", "record a trace with the setting profile"
+    ),
 }
 _NOTICEABLE = 0.02
 

@@ -1,142 +1,134 @@
-"""The figures. Each workload has a panel of its own."""
+"""Training against the number of ranks. Each workload and origin has a panel of its own."""
 
-import textwrap
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, NullLocator
+from matplotlib.ticker import FuncFormatter, NullLocator
 
 from scaling.analysis.efficiency import Curve, Scale
 from scaling.analysis.grouping import grouped
-from scaling.analysis.sweep import Sweep
 from scaling.messages import counted
-from scaling.records.units import format_size
 from scaling.report import style
-from scaling.report.tables import CROWDED, titled
+from scaling.report.tables import CROWDED, families, name_of
+
+_MOST_BARS = 16
 
 
 def efficiency(curves: Sequence[Curve]) -> Figure:
-    if not curves:
-        return style.empty("No training results: run `scaling study experiment=weak`.")
-    figure, panels = _against_ranks(curves, lambda scale: scale.efficiency)
+    figure, panels = _against_ranks(curves, lambda scale: scale.efficiency, 2 * style.MOST_PANELS)
     top = max(1.0, *(scale.efficiency for curve in curves for scale in curve.scales)) * 1.12
     for axes, family in panels:
-        for curve in family:
-            colour = style.line(curve.fabric, curve.origin)["color"]
-            if any(scale.interval for scale in curve.scales):
-                bounds = [scale.interval or (scale.efficiency,) * 2 for scale in curve.scales]
-                ranks = [scale.ranks for scale in curve.scales]
-                low, high = zip(*bounds, strict=True)
-                label = "95% interval" if curve is family[-1] else None
-                axes.fill_between(ranks, low, high, color=colour, alpha=0.15, lw=0, label=label)
+        above = (0, 0.0)
+        for index, curve in enumerate(family):  # the most efficient comes first
             last = curve.scales[-1]
+            close = last.ranks == above[0]
+            above = last.ranks, min(last.efficiency, above[1] - 0.06 * top if close else top)
             axes.annotate(
                 f"{last.efficiency:.2f}",
-                (last.ranks, last.efficiency),
+                above,
                 xytext=(7, -3),
                 textcoords="offset points",
-                color=colour,
+                color=style.colour(curve.fabric, index),
             )
-        axes.axhline(1, color="#999999", linewidth=1, zorder=1, label="ideal")
+        axes.axhline(1, label="ideal", **style.IDEAL)
         baseline = counted(family[0].baseline_ranks, "rank")
-        axes.set(ylim=(0, top), ylabel=f"{family[0].scaling} scaling efficiency against {baseline}")
+        axes.set(
+            ylim=(0, top), ylabel=f"{family[0].scaling} scaling efficiency\nagainst {baseline}"
+        )
         axes.legend(loc="best")
+    return figure
+
+
+def speedup(curves: Sequence[Curve]) -> Figure:
+    figure, panels = _against_ranks(curves, lambda scale: scale.speedup, 4)
+    for axes, family in panels:
+        fewest = family[0].baseline_ranks
+        scales = [scale for curve in family for scale in curve.scales]
+        most = max(scale.ranks for scale in scales)
+        axes.plot([fewest, most], [1, most / fewest], label="ideal", **style.IDEAL)
+        axes.set_yscale("log", base=2)
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda times, _: f"{times:g}x"))
+        axes.yaxis.set_minor_locator(NullLocator())
+        speedups = [most / fewest, *(scale.speedup for scale in scales)]
+        axes.set_ylim(min(speedups) / 1.25, max(speedups) * 1.25)
+        axes.set_ylabel(f"speed-up against {counted(fewest, 'rank')}")
+        axes.legend(loc="upper left")
     return figure
 
 
 def throughput(curves: Sequence[Curve]) -> Figure:
-    if not curves:
-        return style.empty("No training results: run `scaling study experiment=weak`.")
-    figure, panels = _against_ranks(curves, lambda scale: scale.samples_per_s)
-    for axes, family in panels:
-        base = family[0].scales[0]
-        ranks = sorted({scale.ranks for curve in family for scale in curve.scales})
-        ideal = [base.samples_per_s * each / base.ranks for each in ranks]
-        axes.plot(ranks, ideal, color="#999999", linewidth=1, zorder=1, label="ideal")
-        stretched = family[0].emulation and family[0].emulation.stretch
-        axes.set_ylabel("samples/s" + (", in stretched time" if stretched else ""))
-        axes.legend(loc="best")
-    # One scale for each origin, so that workloads can be compared by eye. Tables count anything.
-    for same in grouped(
-        panels, lambda p: id(p) if p[1][0].origin == "imported" else p[1][0].origin
-    ):
-        top = max(axes.get_ylim()[1] for axes, _ in same)
-        for axes, _ in same:
-            axes.set_ylim(0, top * 1.05)
+    """Of each curve's largest run, on one scale for each origin."""
+    origins = [
+        sorted(same, key=lambda curve: -curve.scales[-1].samples_per_s)
+        for same in grouped(curves, lambda curve: curve.origin)
+    ]
+    bars = min(_MOST_BARS, max(map(len, origins)))
+    figure, all_axes = style.panels(len(origins), height=1 + 0.45 * bars, columns=1)
+    for axes, same in zip(all_axes, origins, strict=True):
+        shown, first = same[:_MOST_BARS], same[0]
+        several = len(families(same)) > 1
+        drawn = axes.barh(
+            range(len(shown)),
+            [curve.scales[-1].samples_per_s for curve in shown],
+            height=0.6,
+            color=[style.colour(curve.fabric) for curve in shown],
+            edgecolor="white",
+            hatch=style.hatch(first.origin),
+        )
+        names = [
+            f"{curve.fabric or 'unknown fabric'}, {counted(curve.scales[-1].ranks, 'rank')}"
+            + f": {name_of(curve)}" * several
+            for curve in shown
+        ]
+        axes.set_yticks(range(len(shown)), [style.wrapped(name, 64, 2) for name in names], size=9)
+        axes.bar_label(drawn, fmt="{:,.1f}", padding=3)
+        stretched = first.emulation and first.emulation.stretch
+        axes.set(xlabel="samples/s" + ", in stretched time" * bool(stretched), xmargin=0.12)
+        axes.invert_yaxis()
+        axes.grid(visible=False, axis="y")
+        some = f", the fastest {len(shown)} of {len(same)}" * (shown != same)
+        what = "throughput of the largest run" if several else name_of(first)
+        style.set_title(axes, first.origin, what + some, width=60 if several else None)
     return figure
 
 
 def _against_ranks(
-    curves: Sequence[Curve], value: Callable[[Scale], float]
+    curves: Sequence[Curve], value: Callable[[Scale], float], most: int
 ) -> tuple[Figure, list[tuple[Axes, list[Curve]]]]:
-    families = grouped(curves, lambda curve: (curve.workload, curve.variant, curve.origin))
-    figure, all_axes = style.panels(len(families))
-    for axes, family in zip(all_axes, families, strict=True):
-        for curve in family:
-            look = style.line(curve.fabric, curve.origin)
-            points = [(scale.ranks, value(scale)) for scale in curve.scales]
-            label = textwrap.fill(f"{curve.fabric or 'unknown fabric'}, {curve.origin}", 40)
-            axes.plot(*zip(*points, strict=True), marker="o", label=label, **look)
-            for point, scale in zip(points, curve.scales, strict=True):
-                if scale.oversubscribed:
-                    axes.plot(*point, "o", color=look["color"], markerfacecolor="white")
+    found = families(curves)
+    shown = found
+    if len(found) > most:
+        shown = sorted(
+            found, key=lambda f: (f[0].origin != "measured", f[-1].scales[-1].efficiency)
+        )
+        shown = shown[:most]
+    figure, all_axes = style.panels(len(shown), height=3.8 if len(shown) <= 4 else 2.9)
+    style.say_left_out(figure, len(found), "those that scale worst")
+    for axes, family in zip(all_axes, shown, strict=True):
+        for index, curve in enumerate(family):
+            _draw(axes, curve, value, index)
         scales = [scale for curve in family for scale in curve.scales]
         if any(scale.oversubscribed for scale in scales):
             axes.plot([], [], "o", color="#777777", markerfacecolor="white", label=CROWDED)
-        ranks = sorted({scale.ranks for scale in scales})
-        axes.set_xscale("log", base=2)
-        axes.set_xticks(ranks, map(str, ranks))
-        axes.xaxis.set_minor_locator(NullLocator())
-        axes.set(xlabel="ranks", xmargin=0.1)
-        style.set_title(axes, family[0].origin, titled(family[0].workload, family[0].variant))
-    return figure, list(zip(all_axes, families, strict=True))
+        style.ranks_axis(axes, (scale.ranks for scale in scales))
+        style.set_title(axes, family[0].origin, name_of(family[0]))
+    return figure, list(zip(all_axes, shown, strict=True))
 
 
-def bandwidth(sweeps: Sequence[Sweep]) -> Figure:
-    linked = [each for each in sweeps if any(point.busbw_bytes_per_s for point in each.points)]
-    if not linked:
-        return style.empty("No collective on two or more ranks: run `scaling.allreduce`.")
-    families = grouped(linked, lambda each: (each.run.workload, each.run.varied(), each.run.origin))
-    figure, all_axes = style.panels(len(families))
-    if below := max(len(family) * bool(family[0].run.source) for family in families):
-        figure.set_figheight(figure.get_figheight() * (1 + 0.03 * below))
-    for axes, family in zip(all_axes, families, strict=True):
-        kinds = sorted({(sweep.run.world_size or 0, sweep.name) for sweep in family})
-        for index, sweep in enumerate(family):
-            run = sweep.run
-            points = [point for point in sweep.points if point.busbw_bytes_per_s]
-            fabric = titled(run.fabric or "unknown fabric", sweep.name)
-            label = f"{fabric}, {run.world_size} ranks, {run.origin}"
-            look = style.line(run.fabric, run.origin)
-            if run.source:  # several files may share a fabric, or not know theirs
-                ranks = f"{run.world_size} ranks, " if run.world_size else ""
-                label = f"{ranks}{f'{run.fabric}, ' if run.fabric else ''}{Path(run.source).name}"
-                look["color"] = f"C{index}"
-            axes.plot(
-                [point.size_bytes for point in points],
-                [point.busbw_bytes_per_s or 0 for point in points],
-                marker=style.MARKERS[
-                    kinds.index((run.world_size or 0, sweep.name)) % len(style.MARKERS)
-                ],
-                markersize=5,
-                markerfacecolor="white" if run.oversubscribed else None,
-                label=label + f" ({CROWDED})" * bool(run.oversubscribed),
-                **look,
-            )
-        first = family[0].run
-        stretched = first.emulation and first.emulation.stretch
-        axes.set_xscale("log", base=2)
-        axes.xaxis.set_major_locator(LogLocator(base=2, numticks=6))
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: format_size(size)))
-        axes.yaxis.set_major_formatter(EngFormatter(unit="B/s", useMathText=False))
-        axes.set_ylim(0, axes.dataLim.ymax * 1.05)
-        axes.set_xlabel("message size")
-        axes.set_ylabel("bus bandwidth" + (", in stretched time" if stretched else ""))
-        if first.source:  # files' names are long enough to hide the curves
-            axes.legend(loc="upper left", bbox_to_anchor=(-0.15, -0.17), fontsize=7)
-        else:
-            axes.legend(loc="best", fontsize=8)
-        style.set_title(axes, first.origin, titled(first.workload, first.varied()))
-    return figure
+def _draw(axes: Axes, curve: Curve, value: Callable[[Scale], float], index: int) -> None:
+    look = style.line(curve.fabric, curve.origin, index)
+    ranks = [scale.ranks for scale in curve.scales]
+    label = style.wrapped(style.label(curve.fabric, curve.origin), 44, 2)
+    axes.plot(ranks, list(map(value, curve.scales)), marker="o", label=label, **look)
+    if crowded := [(scale.ranks, value(scale)) for scale in curve.scales if scale.oversubscribed]:
+        axes.plot(*zip(*crowded, strict=True), "o", color=look["color"], markerfacecolor="white")
+    if any(scale.interval for scale in curve.scales):
+        bounds = []
+        for (
+            scale
+        ) in curve.scales:  # the interval is the efficiency's, and speed-up a multiple of it
+            low, high = scale.interval or (scale.efficiency,) * 2
+            times = value(scale) / scale.efficiency
+            bounds.append((low * times, high * times))
+        style.band(axes, ranks, bounds, look["color"], "95% interval")

@@ -22,6 +22,7 @@ _POINT = [name for name in Point.model_fields if name not in ("samples_s", "inte
 _POINT += Interference.model_fields
 _PAIR = ["between", "a", "b", "path", "latency_s", "bandwidth_bytes_per_s"]
 _TRAIN = ["step_time_s", "samples_per_s", "tokens_per_s", "mfu", "peak_memory_bytes"]
+_POINTS = [*_RUN, "op", *_POINT, *_TRAIN, *_PAIR, "error", "source"]
 
 
 def efficiency_rows(curves: Iterable[Curve]) -> list[Row]:
@@ -40,6 +41,10 @@ def efficiency_csv(curves: Iterable[Curve]) -> str:
 
 
 def runs_csv(records: Iterable[Record]) -> str:
+    return _csv(_POINTS, point_rows(records))
+
+
+def point_rows(records: Iterable[Record]) -> list[Row]:
     rows = []
     for record in records:
         if isinstance(record, Collective) and record.points:
@@ -51,7 +56,7 @@ def runs_csv(records: Iterable[Record]) -> str:
             rows += [dict(record) | dict(pair) for pair in record.pairs]
         elif isinstance(record, Run):
             rows.append(dict(record))
-    return _csv([*_RUN, "op", *_POINT, *_TRAIN, *_PAIR, "error", "source"], rows)
+    return [{column: row.get(column) for column in _POINTS} for row in rows]
 
 
 def _csv(columns: Sequence[str], rows: Iterable[Row]) -> str:

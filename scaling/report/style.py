@@ -1,5 +1,6 @@
 """One look for every figure: colour is the fabric, and line style the origin."""
 
+import io
 import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from scaling.records.units import format_size
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 _COLOURS = {
     "nvlink": "#009E73",
+    "nvswitch": "#009E73",
     "pcie": "#E69F00",
     "host-staged": "#D55E00",
     "infiniband": "#0072B2",
@@ -20,15 +22,17 @@ _COLOURS = {
     "ethernet": "#CC79A7",
     "tcp": "#CC79A7",
 }
-_OTHER = "#444444"
+# For curves on any other fabric: dark, so that none is taken for one of those above.
+OTHERS = ["#444444", "#882255", "#332288", "#777711", "#999999", "#663300"]
 _LINES = {"measured": "-", "emulated": "--", "imported": "-.", "predicted": ":"}
 MARKERS = "osD^vP*X"
-_COLUMNS = 3
 MOST_PANELS = 6  # of one figure: the tables hold the rest
 IDEAL: dict[str, Any] = {"color": "#999999", "linewidth": 1, "zorder": 1}  # or any other reference
+WIDTH = 10.4  # inches, of a figure that fills the page
 
 RC: Any = {
     "font.size": 10,
+    "font.sans-serif": ["DejaVu Sans", "Verdana"],
     "axes.titlesize": 10,
     "axes.grid": True,
     "axes.axisbelow": True,
@@ -39,16 +43,41 @@ RC: Any = {
     "legend.fontsize": 9,
     "legend.handlelength": 3,
     "savefig.dpi": 150,
+    "svg.fonttype": "none",  # text stays text, and the file small
+    "svg.hashsalt": "scaling",  # the same results give the same file
     "text.parse_math": False,  # a $ in a name is a $
 }
 
 
-def line(fabric: str | None, origin: str) -> dict[str, Any]:
-    return {"color": _COLOURS.get(fabric or "", _OTHER), "linestyle": _LINES[origin]}
+class _Shown(Figure):
+    def _repr_png_(self) -> bytes:
+        """A notebook shows a plain Figure only once pyplot is in use."""
+        image = io.BytesIO()
+        self.savefig(image, format="png", dpi=100)
+        return image.getvalue()
+
+
+def colour(fabric: str | None, other: int = 0) -> str:
+    """By its first word, since a published table may say "NVLink cube-mesh"."""
+    word = (fabric or "").lower().partition(" ")[0]
+    return _COLOURS.get(word, OTHERS[other % len(OTHERS)])
+
+
+def line(fabric: str | None, origin: str, other: int = 0) -> dict[str, Any]:
+    return {"color": colour(fabric, other), "linestyle": _LINES[origin]}
+
+
+def hatch(origin: str) -> str | None:
+    """What line style is to a curve, for a bar."""
+    return {"emulated": "//", "imported": "\\\\", "predicted": ".."}.get(origin)
 
 
 def label(fabric: str | None, origin: str) -> str:
     return f"{fabric or 'unknown fabric'}, {origin}"
+
+
+def wrapped(text: str, width: int, lines: int = 3) -> str:
+    return textwrap.fill(text, width, max_lines=lines, placeholder="…")
 
 
 def band(
@@ -63,6 +92,8 @@ def band(
 def ranks_axis(axes: Axes, ranks: Iterable[int]) -> None:
     ticks = sorted(set(ranks))
     axes.set_xscale("log", base=2)
+    if len(ticks) > 11:  # their labels would run together
+        ticks = [2**power for power in range(ticks[0].bit_length() - 1, ticks[-1].bit_length())]
     axes.set_xticks(ticks, map(str, ticks))
     axes.xaxis.set_minor_locator(NullLocator())
     axes.set(xlabel="ranks", xmargin=0.1)
@@ -71,6 +102,7 @@ def ranks_axis(axes: Axes, ranks: Iterable[int]) -> None:
 def size_axis(axes: Axes) -> None:
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_locator(LogLocator(base=2, numticks=6))
+    axes.xaxis.set_minor_locator(NullLocator())
     axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: format_size(size)))
     axes.set_xlabel("message size")
 
@@ -80,18 +112,29 @@ def unit(name: str) -> EngFormatter:
     return EngFormatter(unit=name, useMathText=False)
 
 
-def panels(count: int) -> tuple[Figure, list[Axes]]:
-    columns = min(count, 2 if count == 4 else _COLUMNS)
-    rows = -(-count // columns)
-    figure = Figure(figsize=(max(6.4, 5 * columns), 4.2 * rows), layout="constrained")
-    return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+def panels(count: int, height: float = 3.8, columns: int = 2) -> tuple[Figure, list[Axes]]:
+    across = min(count, columns)
+    rows = -(-count // across)
+    width = WIDTH if across > 1 or columns == 1 else 6.8
+    figure = _Shown(figsize=(width, height * rows), layout="constrained")
+    grid = figure.add_gridspec(rows, across)
+    return figure, [figure.add_subplot(grid[index]) for index in range(count)]
 
 
-def set_title(axes: Axes, origin: str, text: str, width: int = 52) -> None:
-    axes.set_title(textwrap.fill(f"{origin.upper()}: {text}", width), loc="left")
+def set_title(axes: Axes, origin: str, text: str, width: int | None = None) -> None:
+    inches = axes.get_position().width * axes.figure.bbox.width / axes.figure.dpi
+    title = wrapped(f"{origin.upper()}: {text}", width or int(inches * 13.5))
+    axes.set_title(title, loc="left")
+
+
+def say_left_out(figure: Figure, count: int, which: str) -> None:
+    """In the figure itself, since its file travels without the page."""
+    if count > len(figure.axes):
+        text = f"{len(figure.axes)} of {count} panels: {which}. The report's tables have them all."
+        figure.suptitle(text, x=0.01, ha="left", fontsize=10, color="#555555")
 
 
 def empty(message: str) -> Figure:
-    figure = Figure(figsize=(6.4, 1))
+    figure = Figure(figsize=(6.8, 1))
     figure.text(0.5, 0.5, message, ha="center", va="center")
     return figure

@@ -1,6 +1,7 @@
 """Tables over many runs. The terminal and the page show the same cells."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from pathlib import PurePath
 
 from scaling.analysis.efficiency import Curve, efficiency_curves
 from scaling.analysis.grouping import grouped
@@ -26,10 +27,26 @@ def titled(workload: str, variant: str) -> str:
     return f"{workload} ({variant})" if variant else workload
 
 
+def name_of(curve: Curve) -> str:
+    """An imported curve's variant is its file, whose folders say nothing to a reader."""
+    variant = PurePath(curve.variant).name if curve.origin == "imported" else curve.variant
+    return titled(curve.workload, variant)
+
+
+def timed_curves(records: Iterable[Record]) -> list[Curve]:
+    """Predicted curves have a section of their own, so that none is taken for a measured one."""
+    return efficiency_curves(each for each in records if each.origin != "predicted")
+
+
+def families(curves: Iterable[Curve]) -> list[list[Curve]]:
+    """Curves that differ only in their fabric."""
+    return grouped(curves, lambda curve: (curve.workload, curve.variant, curve.origin))
+
+
 def efficiency_tables(curves: Sequence[Curve]) -> list[Table]:
     headers = ["fabric", "origin", "ranks", "nodes", "launches", "samples/s", "speed-up"]
     tables = []
-    for family in grouped(curves, lambda curve: (curve.workload, curve.variant, curve.origin)):
+    for family in families(curves):
         first = family[0]
         rows = [
             [

@@ -1,6 +1,6 @@
 """A report's sections. Each module has one function, from the records to a Section or None."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -10,11 +10,45 @@ from scaling.records.base import Record
 from scaling.report import style
 from scaling.report.section import Section
 
-_ORDER = ["roofline", "prediction", "cost", "tuning"]
+_CHANGE = "What to change"
+
+# In the order of the page, each with the question that its opening answers.
+_SECTIONS = {
+    "efficiency": "How well it scales",
+    "speedup": "How well it scales",
+    "bandwidth": "How fast the links are",
+    "latency": "How fast the links are",
+    "causes": "What costs most",
+    "links": "How fast the links are",
+    "mig": "How fast a device is",
+    "topology": "What it ran on",
+    "roofline": "How fast a device is",
+    "prediction": "What to expect",
+    "cost": "What it costs",
+    "tuning": _CHANGE,
+    "findings": "What is wrong",
+    "trouble": "What is missing",
+    "origins": "What it ran on",
+    "reproduce": "What it ran on",
+}
 
 
 def sections_of(records: Sequence[Record]) -> dict[str, Section]:
-    modules = {name: f"{__name__}.{name}" for name in _ORDER if find_spec(f"{__name__}.{name}")}
+    modules = {name: f"{__name__}.{name}" for name in _SECTIONS if find_spec(f"{__name__}.{name}")}
     with matplotlib.rc_context(style.RC):
         found = {name: import_module(module).section(records) for name, module in modules.items()}
     return {name: section for name, section in found.items() if section}
+
+
+def answers(sections: Mapping[str, Section]) -> dict[str, list[str]]:
+    """The page's opening: the paragraphs that answer each question."""
+    said = [
+        (_SECTIONS[name], section.opening) for name, section in sections.items() if section.opening
+    ]
+    # Backwards, since a fault is to be mended before a setting is tuned.
+    advice = [(_CHANGE, section.advice) for section in reversed(list(sections.values()))]
+    found: dict[str, list[str]] = {}
+    for question, text in sorted(said + advice, key=lambda each: each[0] == _CHANGE):
+        for line in text.splitlines():
+            found.setdefault(question, []).append(line)
+    return found

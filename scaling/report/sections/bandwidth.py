@@ -1,0 +1,69 @@
+"""How fast collectives move large messages."""
+
+from collections.abc import Sequence
+
+from scaling.analysis.grouping import grouped
+from scaling.analysis.sweep import Sweep, summarise, sweeps
+from scaling.messages import counted
+from scaling.records.base import Record
+from scaling.records.runs import Point
+from scaling.records.units import format_bandwidth
+from scaling.report import style, sweep_figures, tables
+from scaling.report.section import Section
+from scaling.report.wording import ORIGINS, listed, on_fabric
+
+_GUIDE = (
+    "Bus bandwidth is nccl-tests' measure: set it beside a link's rate in one direction. Small "
+    "messages are bound by latency, so gradient buckets should be well above the size that "
+    "reaches half of the peak."
+)
+
+
+def section(records: Sequence[Record]) -> Section | None:
+    found = sweep_figures.having(sweeps(records), _busbw)
+    if not found:
+        return None
+    panels = sweep_figures.panels_of(found)
+    figure = sweep_figures.draw(panels, _busbw, "bus bandwidth", 8)
+    for axes in figure.axes:
+        axes.yaxis.set_major_formatter(style.unit("B/s"))
+        # By the curves alone, since a band from two launches may be many times as high.
+        axes.set_ylim(0, 1.15 * max(max(line.get_ydata()) for line in axes.lines))  # type: ignore[type-var, arg-type, operator]
+    origins = [[each for each in found if each.run.origin == origin] for origin in ORIGINS]
+    return Section(
+        "Bandwidth",
+        figures={"bandwidth": figure},
+        tables=tables.bandwidth_tables(sorted(found, key=lambda s: s.run.op != "all_reduce")),
+        guide=_GUIDE,
+        opening="\n".join(
+            f"{ORIGINS[own[0].run.origin]}: {_answer(own)}" for own in origins if own
+        ),
+        details=[sweep_figures.by_size(lines, _busbw, format_bandwidth) for lines in panels],
+    )
+
+
+def _busbw(point: Point) -> float | None:
+    return point.busbw_bytes_per_s
+
+
+def _answer(found: list[Sweep]) -> str:
+    op = next((each for each in found if each.run.op == "all_reduce"), found[0]).run.op
+    own = [each for each in found if each.run.op == op]
+    run = own[0].run
+    if len({(each.run.workload, each.run.varied(), each.run.source) for each in own}) > 1:
+        reached = f"{_peaks(own)} over {len(own)} sweeps"
+    else:
+        clauses = []
+        for same in grouped(own, lambda each: each.run.fabric):
+            ranks = max(each.run.world_size or 0 for each in same)
+            peaks = _peaks([each for each in same if (each.run.world_size or 0) == ranks])
+            size = f" with {counted(ranks, 'rank')}" * bool(ranks)
+            clauses.append(f"{peaks}{on_fabric(same[0].run.fabric)}{size}")
+        reached = listed(clauses)
+    stretched = ", in stretched time" * bool(run.emulation and run.emulation.stretch)
+    return f"{op or 'the collective'} peaks at a bus bandwidth of {reached}{stretched}."
+
+
+def _peaks(found: list[Sweep]) -> str:
+    peaks = sorted(summarise(each.points).peak_busbw_bytes_per_s or 0 for each in found)
+    return " to ".join(dict.fromkeys(map(format_bandwidth, (peaks[0], peaks[-1]))))

@@ -1,0 +1,42 @@
+"""How long collectives take, small ones above all."""
+
+from collections.abc import Sequence
+
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+
+from scaling.analysis.sweep import sweeps
+from scaling.records.base import Record
+from scaling.records.runs import Point
+from scaling.records.units import format_time
+from scaling.report import sweep_figures
+from scaling.report.section import Section
+
+_GUIDE = (
+    "Where a curve is flat, a call takes the same time whatever its size: that is the latency, "
+    "which the tables under Bandwidth give. Where it climbs, bandwidth sets the time."
+)
+
+
+def section(records: Sequence[Record]) -> Section | None:
+    found = sweep_figures.having(sweeps(records), _time)
+    if not found:
+        return None
+    panels = sweep_figures.panels_of(found)
+    figure = sweep_figures.draw(panels, _time, "time a call", 4)
+    for axes in figure.axes:
+        axes.set_yscale("log")
+        low, high = axes.get_ylim()
+        axes.yaxis.set_major_locator(LogLocator(subs=[1] if high > 100 * low else [1, 2, 5]))
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda seconds, _: format_time(seconds)))
+        axes.yaxis.set_minor_locator(NullLocator())
+    emulated = any(each.run.origin == "emulated" for each in found)
+    return Section(
+        "Latency",
+        figures={"latency": figure},
+        guide=_GUIDE + " An emulated latency is this machine's, and not the fabric's." * emulated,
+        details=[sweep_figures.by_size(lines, _time, format_time) for lines in panels],
+    )
+
+
+def _time(point: Point) -> float | None:
+    return point.time_s

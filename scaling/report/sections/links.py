@@ -1,0 +1,82 @@
+"""The bandwidth between every two ranks or nodes."""
+
+from collections.abc import Sequence
+from statistics import median
+
+from scaling.analysis.grouping import grouped
+from scaling.records.base import Record
+from scaling.records.links import Links, Pair
+from scaling.records.units import format_bandwidth, format_time
+from scaling.report import heat_map, links_text
+from scaling.report.console import Table
+from scaling.report.section import Section
+from scaling.report.wording import ORIGINS, some
+
+_MOST_PAIRS = 120
+_GUIDE = (
+    "Each cell is one direction between two ranks or nodes. A dark cross is a slow rank or node, "
+    "and a dark cell alone is a slow link."
+)
+
+
+def section(records: Sequence[Record]) -> Section | None:
+    runs = [each for each in records if isinstance(each, Links) and each.pairs]
+    if not runs:
+        return None
+    runs.sort(key=lambda run: not run.suspects)
+    verdicts = [
+        f"{run.id or run.workload}, {run.origin}. {line}"
+        for run in runs
+        for line in some(links_text.verdict_of(run), 4)
+    ]
+    rows = [
+        _row(run, pairs)
+        for run in runs
+        for pairs in grouped(run.pairs, lambda pair: (pair.between, pair.path))
+    ]
+    headers = ["run", "origin", "between", "pairs", "median", "slowest", "median latency"]
+    return Section(
+        "Links",
+        sentences=some(verdicts, 8),
+        figures={"links": heat_map.links(runs)},
+        tables=[Table("Bandwidth of like pairs", headers, rows, left=3)],
+        guide=_GUIDE,
+        opening=_opening(runs[0]),
+        details=[_slowest(run) for run in runs],
+    )
+
+
+def _opening(run: Links) -> str:
+    rates = [pair.bandwidth_bytes_per_s for pair in run.pairs]
+    span = " to ".join(dict.fromkeys(map(format_bandwidth, (min(rates), max(rates)))))
+    return f"{ORIGINS.get(run.origin, run.origin)}: two ranks or nodes exchange data at {span}."
+
+
+def _row(run: Links, pairs: list[Pair]) -> list[str]:
+    rates = [pair.bandwidth_bytes_per_s for pair in pairs]
+    return [
+        run.id or run.workload,
+        run.origin,
+        f"{pairs[0].between} ({pairs[0].path})",
+        f"{len(pairs):,}",
+        format_bandwidth(median(rates)),
+        format_bandwidth(min(rates)),
+        format_time(median(pair.latency_s for pair in pairs)),
+    ]
+
+
+def _slowest(run: Links) -> Table:
+    pairs = sorted(run.pairs, key=lambda pair: pair.bandwidth_bytes_per_s)
+    rows = [
+        [
+            f"{pair.between} {pair.a} and {pair.b}",
+            pair.path,
+            format_bandwidth(pair.a_to_b_bytes_per_s),
+            format_bandwidth(pair.b_to_a_bytes_per_s),
+            format_time(pair.latency_s),
+        ]
+        for pair in pairs[:_MOST_PAIRS]
+    ]
+    notes = [f"Of {len(pairs):,} pairs: `scaling show --csv` has all."] * (len(pairs) > len(rows))
+    title = f"Pairs, the slowest first: {run.id or run.workload}"
+    return Table(title, ["pair", "path", "there", "back", "latency"], rows, notes)
