@@ -38,13 +38,12 @@ _HOST_IN_TEXT = re.compile(
     rf"|(?:://|\w@|\b(?:host|hostname|ADDR|endpoint)[=:] ?){_FILE}({_NAME})"
     rf"|\b(?:on|host|node|from|to) ((?=[\w.-]*\d\b)[a-z][a-z0-9]*(?:[.-][a-z0-9]+)+)"
 )
-_DOMAINS = (
-    "com|net|org|edu|gov|mil|io|ai|eu|uk|de|fr|ch|jp|cn|local|internal|lan|corp|cloud|cluster"
-)
+_DOMAINS = "com|net|org|edu|gov|io|ai|eu|uk|de|fr|ch|jp|cn|local|internal|lan|corp|cloud|cluster"
 _HEX = "[0-9A-Fa-f]"
 _PATTERNS = {
     "setting": r"(?:(?<=slurm\.)|(?<=kubernetes\.)|(?<=wandb\.))\w+=\S+",
-    "folder": r"(?<![\w.:/])~?/(?!(?:dev|etc|sys|proc)/)(?:[\w.@+=-]+/)+(?:[\w@+=-]+(?![\w.@+=-]))?",
+    "folder": r"(?<![\w.:/])~?/(?!(?:dev|etc|sys|proc)/)(?:[\w.@+=-]+/)+"
+    r"(?:[\w@+=-]+(?![\w.@+=-]))?",  # a file keeps its name
     "uuid": rf"{_START}(?:(?:GPU|MIG)-)*{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
     "address": rf"{_START}(?:(?:{_HEX}{{2}}:){{5,19}}{_HEX}{{2}}|0x{_HEX}{{16}}){_END}",
     "ip": rf"(?<![A-Za-z0-9.])(?:\d{{1,3}}(?:\.\d{{1,3}}){{3}}(?!\.?\d)"

@@ -10,13 +10,13 @@ from scaling.analysis.efficiency import Curve, Scale
 from scaling.analysis.grouping import grouped
 from scaling.messages import counted
 from scaling.report import style
-from scaling.report.tables import CROWDED, families, name_of
+from scaling.report.tables import CROWDED, families, name_of, worst_first
 
-_MOST_BARS = 16
+_MOST_BARS = 12
 
 
 def efficiency(curves: Sequence[Curve]) -> Figure:
-    figure, panels = _against_ranks(curves, lambda scale: scale.efficiency, 2 * style.MOST_PANELS)
+    figure, panels = _against_ranks(curves, lambda scale: scale.efficiency, 8)
     top = max(1.0, *(scale.efficiency for curve in curves for scale in curve.scales)) * 1.12
     for axes, family in panels:
         above = (0, 0.0)
@@ -97,13 +97,8 @@ def _against_ranks(
     curves: Sequence[Curve], value: Callable[[Scale], float], most: int
 ) -> tuple[Figure, list[tuple[Axes, list[Curve]]]]:
     found = families(curves)
-    shown = found
-    if len(found) > most:
-        shown = sorted(
-            found, key=lambda f: (f[0].origin != "measured", f[-1].scales[-1].efficiency)
-        )
-        shown = shown[:most]
-    figure, all_axes = style.panels(len(shown), height=3.8 if len(shown) <= 4 else 2.9)
+    shown = found if len(found) <= most else worst_first(curves)[:most]
+    figure, all_axes = style.panels(len(shown), height=3.8 if len(shown) <= 4 else 3.1)
     style.say_left_out(figure, len(found), "those that scale worst")
     for axes, family in zip(all_axes, shown, strict=True):
         for index, curve in enumerate(family):

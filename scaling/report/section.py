@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 from scaling.report.console import Table
 
 _MOST_ROWS = 30
+_FIRST_ROWS = 12  # of a table that is too long by itself
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,6 @@ class Section:
         rest = self.tables[len(shown) :]
         if rest and not shown:
             rows = rest[0].rows
-            note = f"The first {_MOST_ROWS // 2} of {len(rows):,} rows."
-            shown = [replace(rest[0], rows=rows[: _MOST_ROWS // 2], notes=[note, *rest[0].notes])]
+            note = f"The first {_FIRST_ROWS} of {len(rows):,} rows."
+            shown = [replace(rest[0], rows=rows[:_FIRST_ROWS], notes=[note, *rest[0].notes])]
         return shown, rest + self.details

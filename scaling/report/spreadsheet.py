@@ -2,12 +2,12 @@
 
 import csv
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from scaling.analysis.efficiency import Curve
 from scaling.records.base import Record
-from scaling.records.links import Links
+from scaling.records.links import Links, Pair
 from scaling.records.runs import Collective, Interference, Point, Run
 
 Row = dict[str, Any]
@@ -22,7 +22,8 @@ _POINT = [name for name in Point.model_fields if name not in ("samples_s", "inte
 _POINT += Interference.model_fields
 _PAIR = ["between", "a", "b", "path", "latency_s", "bandwidth_bytes_per_s"]
 _TRAIN = ["step_time_s", "samples_per_s", "tokens_per_s", "mfu", "peak_memory_bytes"]
-_POINTS = [*_RUN, "op", *_POINT, *_TRAIN, *_PAIR, "error", "source"]
+_COLUMNS = [*_RUN, "op", *_POINT, *_TRAIN, *_PAIR, "error", "source"]
+_PLACES = {name: at for at, name in enumerate(_COLUMNS)}
 
 
 def efficiency_rows(curves: Iterable[Curve]) -> list[Row]:
@@ -37,33 +38,41 @@ def efficiency_rows(curves: Iterable[Curve]) -> list[Row]:
 
 
 def efficiency_csv(curves: Iterable[Curve]) -> str:
-    return _csv(_EFFICIENCY, efficiency_rows(curves))
+    return _lines([_EFFICIENCY, *(map(_inert, row.values()) for row in efficiency_rows(curves))])
 
 
-def runs_csv(records: Iterable[Record]) -> str:
-    return _csv(_POINTS, point_rows(records))
+def runs_csv(records: Iterable[Record]) -> Iterator[str]:
+    """One record at a time, since a log may hold a million rows."""
+    yield _lines([_COLUMNS])
+    for run in (record for record in records if isinstance(record, Run)):
+        yield _lines(_rows(run, _inert))
 
 
 def point_rows(records: Iterable[Record]) -> list[Row]:
-    rows = []
-    for record in records:
-        if isinstance(record, Collective) and record.points:
-            rows += [
-                dict(record) | dict(point) | dict(point.interference or {})
-                for point in record.points
-            ]
-        elif isinstance(record, Links) and record.pairs:
-            rows += [dict(record) | dict(pair) for pair in record.pairs]
-        elif isinstance(record, Run):
-            rows.append(dict(record))
-    return [{column: row.get(column) for column in _POINTS} for row in rows]
+    runs = [record for record in records if isinstance(record, Run)]
+    return [dict(zip(_COLUMNS, row, strict=True)) for run in runs for row in _rows(run, str)]
 
 
-def _csv(columns: Sequence[str], rows: Iterable[Row]) -> str:
+def _rows(run: Run, text: Callable[[str], str]) -> list[list[Any]]:
+    shared = [text(each) if type(each) is str else each for each in map(vars(run).get, _COLUMNS)]
+    points = run.points if isinstance(run, Collective) else []
+    pairs = run.pairs if isinstance(run, Links) else []
+    return [_filled(shared, part, text) for part in points or pairs] or [shared]
+
+
+def _filled(shared: list[Any], part: Point | Pair, text: Callable[[str], str]) -> list[Any]:
+    row, fields = shared.copy(), vars(part)
+    if isinstance(part, Point) and part.interference:
+        fields = fields | vars(part.interference)
+    for name, value in fields.items():
+        if value is not None and name in _PLACES:
+            row[_PLACES[name]] = text(value) if type(value) is str else value
+    return row
+
+
+def _lines(rows: Iterable[Iterable[Any]]) -> str:
     text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(columns)
-    writer.writerows([_inert(row.get(column)) for column in columns] for row in rows)
+    csv.writer(text, lineterminator="\n").writerows(rows)
     return text.getvalue()
 
 

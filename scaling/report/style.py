@@ -23,7 +23,7 @@ _COLOURS = {
     "tcp": "#CC79A7",
 }
 # For curves on any other fabric: dark, so that none is taken for one of those above.
-OTHERS = ["#444444", "#882255", "#332288", "#777711", "#999999", "#663300"]
+OTHERS = ["#444444", "#AA2255", "#999933", "#7755CC", "#AAAAAA", "#663300"]
 _LINES = {"measured": "-", "emulated": "--", "imported": "-.", "predicted": ":"}
 MARKERS = "osD^vP*X"
 MOST_PANELS = 6  # of one figure: the tables hold the rest
@@ -31,6 +31,8 @@ IDEAL: dict[str, Any] = {"color": "#999999", "linewidth": 1, "zorder": 1}  # or 
 WIDTH = 10.4  # inches, of a figure that fills the page
 
 RC: Any = {
+    "figure.constrained_layout.h_pad": 0.1,
+    "figure.constrained_layout.w_pad": 0.08,
     "font.size": 10,
     "font.sans-serif": ["DejaVu Sans", "Verdana"],
     "axes.titlesize": 10,
@@ -123,14 +125,14 @@ def panels(count: int, height: float = 3.8, columns: int = 2) -> tuple[Figure, l
 
 def set_title(axes: Axes, origin: str, text: str, width: int | None = None) -> None:
     inches = axes.get_position().width * axes.figure.bbox.width / axes.figure.dpi
-    title = wrapped(f"{origin.upper()}: {text}", width or int(inches * 13.5))
+    title = wrapped(f"{origin.upper()}: {text}", width or int(inches * 14.5))
     axes.set_title(title, loc="left")
 
 
 def say_left_out(figure: Figure, count: int, which: str) -> None:
     """In the figure itself, since its file travels without the page."""
     if count > len(figure.axes):
-        text = f"{len(figure.axes)} of {count} panels: {which}. The report's tables have them all."
+        text = f"{len(figure.axes)} of {count} are drawn: {which}. The report's tables have all."
         figure.suptitle(text, x=0.01, ha="left", fontsize=10, color="#555555")
 
 

@@ -2,19 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import PurePath
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from scaling.analysis.grouping import grouped
-from scaling.analysis.sweep import Sweep, summarise
+from scaling.analysis.sweep import Sweep
 from scaling.messages import counted
 from scaling.records.runs import Collective, Point
 from scaling.records.units import format_size
 from scaling.report import style
 from scaling.report.console import Table
-from scaling.report.tables import CROWDED, titled
+from scaling.report.tables import CROWDED, peak_of, titled
 
 Value = Callable[[Point], float | None]
 _MOST_LINES = len(style.OTHERS)
@@ -35,7 +34,7 @@ class Line:
             run.fabric or ("" if run.source else "unknown fabric"),
             run.world_size and counted(run.world_size, "rank"),
             group,
-            PurePath(run.source).name if run.source else run.origin,
+            run.source or run.origin,
             run.status != "ok" and run.status,
             run.oversubscribed and CROWDED,
         ]
@@ -47,7 +46,7 @@ def panels_of(found: Sequence[Sweep]) -> list[list[Line]]:
     lines = []
     for own in grouped((each for each in found if each.points), lambda sweep: id(sweep.run)):
         if len(own) > _MOST_LINES:
-            own.sort(key=lambda sweep: summarise(sweep.points).peak_busbw_bytes_per_s or 0)
+            own.sort(key=peak_of)
             lines.append(Line(own[len(own) // 2], own))
         else:
             lines += [Line(sweep, [sweep]) for sweep in own]
@@ -76,7 +75,14 @@ def _title(run: Collective) -> str:
     return titled(run.workload, run.varied())
 
 
-def draw(panels: list[list[Line]], value: Value, name: str, most: int) -> Figure:
+def draw(
+    panels: list[list[Line]],
+    value: Value,
+    name: str,
+    most: int,
+    finish: Callable[[Axes, list[Line]], None],
+) -> Figure:
+    """`finish` gives a panel its y axis."""
     shown = panels[:most]
     height = 3.3 + 0.18 * max(map(len, shown))  # the legend is below, where it hides no curve
     figure, all_axes = style.panels(len(shown), height)
@@ -89,6 +95,7 @@ def draw(panels: list[list[Line]], value: Value, name: str, most: int) -> Figure
         axes.set_ylabel(
             name + ", in stretched time" * bool(run.emulation and run.emulation.stretch)
         )
+        finish(axes, lines)
         axes.legend(loc="upper left", bbox_to_anchor=(-0.12, -0.2), fontsize=8)
         style.set_title(axes, run.origin, _title(run))
     return figure

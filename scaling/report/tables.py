@@ -1,26 +1,21 @@
 """Tables over many runs. The terminal and the page show the same cells."""
 
 from collections.abc import Iterable, Sequence
-from pathlib import PurePath
 
 from scaling.analysis.efficiency import Curve, efficiency_curves
 from scaling.analysis.grouping import grouped
 from scaling.analysis.sweep import Sweep, summarise, sweeps
 from scaling.messages import counted
-from scaling.records.acceptance import Acceptance
 from scaling.records.base import Record
-from scaling.records.machine import NcclLog, Ports, Topology
 from scaling.records.mig import Mig
 from scaling.records.runs import Run, Train
 from scaling.records.units import format_bandwidth, format_size, format_time
 from scaling.report import causes, mig_text, train_text
-from scaling.report.acceptance import print_acceptance
-from scaling.report.console import UNKNOWN, Table, cell, plain
-from scaling.report.machine_text import print_nccl_log, print_ports, provenance
-from scaling.report.terminal import RunPrinter
-from scaling.report.topology import print_topology
+from scaling.report.console import UNKNOWN, Table, cell
+from scaling.report.machine_text import provenance
 
 CROWDED = "more ranks than cores"
+_MOST_GROUPS = 12
 
 
 def titled(workload: str, variant: str) -> str:
@@ -28,9 +23,7 @@ def titled(workload: str, variant: str) -> str:
 
 
 def name_of(curve: Curve) -> str:
-    """An imported curve's variant is its file, whose folders say nothing to a reader."""
-    variant = PurePath(curve.variant).name if curve.origin == "imported" else curve.variant
-    return titled(curve.workload, variant)
+    return titled(curve.workload, curve.variant)
 
 
 def timed_curves(records: Iterable[Record]) -> list[Curve]:
@@ -41,6 +34,34 @@ def timed_curves(records: Iterable[Record]) -> list[Curve]:
 def families(curves: Iterable[Curve]) -> list[list[Curve]]:
     """Curves that differ only in their fabric."""
     return grouped(curves, lambda curve: (curve.workload, curve.variant, curve.origin))
+
+
+def worst_first(curves: Iterable[Curve]) -> list[list[Curve]]:
+    """Families, with what was measured ahead of the rest. Each one ends with its worst curve."""
+    return sorted(
+        families(curves),
+        key=lambda family: (family[0].origin != "measured", family[-1].scales[-1].efficiency),
+    )
+
+
+def largest_runs_table(curves: Iterable[Curve]) -> Table:
+    rows = [
+        [
+            name_of(curve),
+            curve.fabric or "unknown",
+            curve.origin,
+            f"{curve.baseline_ranks} to {last.ranks}",
+            f"{last.samples_per_s:,.1f}",
+            f"{last.speedup:.2f}",
+            f"{last.ranks / curve.baseline_ranks:g}",
+            f"{last.efficiency:.2f}",
+        ]
+        for family in worst_first(curves)
+        for curve in family
+        for last in curve.scales[-1:]
+    ]
+    headers = ["workload", "fabric", "origin", "ranks", "samples/s", "speed-up", "ideal"]
+    return Table("The largest run of each curve", [*headers, "efficiency"], rows, left=3)
 
 
 def efficiency_tables(curves: Sequence[Curve]) -> list[Table]:
@@ -73,8 +94,7 @@ def efficiency_tables(curves: Sequence[Curve]) -> list[Table]:
             for curve in family
             if curve.emulation and curve.emulation.stands_for
         ]
-        title = titled(first.workload, first.variant)
-        tables.append(Table(title, [*headers, "efficiency", "95% interval"], rows, notes))
+        tables.append(Table(name_of(first), [*headers, "efficiency", "95% interval"], rows, notes))
     return tables
 
 
@@ -82,13 +102,13 @@ def cause_tables(curves: Sequence[Curve]) -> list[Table]:
     headers = ["fabric", "origin", "ranks", "lost", *map(causes.spoken, causes.CAUSES)]
     return [
         Table(
-            f"Efficiency lost by cause: {titled(family[0][0].workload, family[0][0].variant)}",
+            f"Efficiency lost by cause: {name_of(family[0][0])}",
             headers,
             [row for curve, found in family for row in causes.rows(curve, found)],
             [causes.sentence(curve, found[-1]) for curve, found in family],
         )
         for family in grouped(
-            causes.explained(curves), lambda each: (each[0].workload, each[0].variant)
+            causes.explained(curves), lambda each: (name_of(each[0]), each[0].origin)
         )
     ]
 
@@ -110,10 +130,22 @@ def bandwidth_tables(found: Sequence[Sweep]) -> list[Table]:
         notes = [f"* {CROWDED}."] * any(sweep.run.oversubscribed for sweep in family)
         if first.emulation and first.emulation.stretch:
             notes.append(f"Time is stretched {first.emulation.stretch:,.0f}-fold.")
-        rows = [_bandwidth_row(sweep) for sweep in family]
+        rows: list[list[str]] = []
+        for own in grouped(family, lambda sweep: id(sweep.run)):
+            if len(own) > _MOST_GROUPS:
+                own.sort(key=peak_of)
+                fastest = format_bandwidth(peak_of(own[-1]))
+                notes.append(
+                    f"The {_MOST_GROUPS} slowest of {len(own)} groups; the best is {fastest}."
+                )
+            rows += map(_bandwidth_row, own[:_MOST_GROUPS])
         title = titled(first.workload, first.varied())
         tables.append(Table(title, [*headers, "half of peak from"], rows, notes))
     return tables
+
+
+def peak_of(sweep: Sweep) -> float:
+    return summarise(sweep.points).peak_busbw_bytes_per_s or 0
 
 
 def _bandwidth_row(sweep: Sweep) -> list[str]:
@@ -157,29 +189,3 @@ def print_summary(records: Sequence[Record]) -> None:
     tables += cause_tables(curves) + straggler_tables(records) + mig_tables(records)
     for table in tables + trouble_tables(records):
         table.print()
-
-
-def print_records(records: Sequence[Record]) -> None:
-    """Each record in full and then, if there are several runs, what they say together."""
-    # The rows of an imported table say no more than the summary does.
-    rows = [each for each in records if isinstance(each, Train) and each.source and not each.trace]
-    listed = set(map(id, rows))
-    for index, record in enumerate(each for each in records if id(each) not in listed):
-        if index:
-            print()
-        if isinstance(record, Run):
-            RunPrinter(record).print_rest()
-        elif isinstance(record, Topology):
-            print_topology(record)
-        elif isinstance(record, Ports):
-            print_ports(record)
-        elif isinstance(record, NcclLog):
-            print_nccl_log(record)
-        elif isinstance(record, Acceptance):
-            print_acceptance(record)
-        else:
-            print(plain(f"# {record.kind}, {record.origin}: --json shows its fields"))
-    if rows or sum(isinstance(record, Run) for record in records) > 1:
-        print_summary(records)
-    for warning in (warning for row in rows for warning in row.warnings):
-        print(plain(f"warning: {warning}"))

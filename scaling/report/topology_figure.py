@@ -31,12 +31,10 @@ def tree(node: Topology) -> list[list[list[Device]]]:
     Between two GPUs an NVLink hides the PCIe path, so NICs and NUMA nodes tell most of it.
     """
     devices: list[Device] = [*node.gpus, *(nic for nic in node.nics if any(nic.gpu_distances))]
-    return [
-        _joined(socket, lambda a, b: _distance(node, a, b) in _SWITCH)
-        for socket in _joined(
-            devices, lambda a, b: _distance(node, a, b) in _SOCKET or _same_cpu(a, b)
-        )
-    ]
+    sockets = _joined(devices, lambda a, b: _distance(node, a, b) in _SOCKET or _same_cpu(a, b))
+    far = [nic for socket in sockets if isinstance(socket[0], Nic) for nic in socket]
+    sockets = [socket for socket in sockets if isinstance(socket[0], Gpu)] + [far] * bool(far)
+    return [_joined(each, lambda a, b: _distance(node, a, b) in _SWITCH) for each in sockets]
 
 
 def _joined(devices: list[Device], near: Callable[[Device, Device], bool]) -> list[list[Device]]:
@@ -71,9 +69,10 @@ def _draw(axes: Axes, node: Topology) -> None:
     for socket in sockets:
         own = [device for switch in socket for device in switch]
         numa = sorted({device.numa_node for device in own if device.numa_node is not None})
-        if len(own) == 1 and not numa:
+        if len(own) == 1 and not numa and isinstance(own[0], Gpu):
             continue  # nothing says where it hangs
         name = f"NUMA {', '.join(map(str, numa))}" if numa else "CPU"
+        name = "near no GPU" if isinstance(own[0], Nic) else name
         _bar(axes, [x[id(each)] for each in own], _SOCKET_Y, name, "#555555", size)
         for switch in socket:
             places = [x[id(each)] for each in switch]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 # What a sentence about numbers of each origin begins with.
 ORIGINS = {
     "measured": "Measured",
-    "imported": "Imported from other tools' output",
+    "imported": "Imported",
     "emulated": "Emulated, not measured",
 }
 
@@ -21,4 +21,4 @@ def some(lines: Sequence[str], most: int) -> list[str]:
 
 
 def on_fabric(fabric: str | None) -> str:
-    return "" if fabric == "none" else f" on {fabric or 'an unknown fabric'}"
+    return "" if fabric == "none" else f" over {fabric or 'an unknown fabric'}"

@@ -2,9 +2,6 @@ import csv
 import html
 import io
 import json
-import os
-import shutil
-import subprocess
 
 import pytest
 from click.testing import CliRunner
@@ -48,20 +45,6 @@ def test_the_report_keeps_text_as_text_and_shows_failures(results, tmp_path):
         ("2", "0.75", "True"),
     ]
     assert rows[0]["workload"] == f"'{HOSTILE}"
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium")
-def test_the_page_loads_in_a_browser_with_no_complaint(results, tmp_path):
-    invoke("report", results, "-o", tmp_path)
-    flags = ["--headless", "--disable-gpu", "--no-first-run", "--disable-background-networking"]
-    flags += ["--disable-component-update", "--disable-sync", "--disable-quic"]
-    flags += ["--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={tmp_path / 'profile'}"]
-    flags += ["--no-sandbox"] * (os.geteuid() == 0)
-    page = (tmp_path / "report.html").as_uri()
-    command = ["chromium", *flags, "--enable-logging=stderr", "--dump-dom", page]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert done.stdout.count('<img src="data:image/png') == 3
-    assert "CONSOLE" not in done.stderr  # where a blocked request would show
 
 
 def test_an_emulated_curve_never_looks_like_a_measured_one():

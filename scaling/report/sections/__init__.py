@@ -9,6 +9,7 @@ import matplotlib
 from scaling.records.base import Record
 from scaling.report import style
 from scaling.report.section import Section
+from scaling.report.sources import shortened
 
 _CHANGE = "What to change"
 
@@ -34,6 +35,7 @@ _SECTIONS = {
 
 
 def sections_of(records: Sequence[Record]) -> dict[str, Section]:
+    records = shortened(records)
     modules = {name: f"{__name__}.{name}" for name in _SECTIONS if find_spec(f"{__name__}.{name}")}
     with matplotlib.rc_context(style.RC):
         found = {name: import_module(module).section(records) for name, module in modules.items()}
@@ -42,9 +44,7 @@ def sections_of(records: Sequence[Record]) -> dict[str, Section]:
 
 def answers(sections: Mapping[str, Section]) -> dict[str, list[str]]:
     """The page's opening: the paragraphs that answer each question."""
-    said = [
-        (_SECTIONS[name], section.opening) for name, section in sections.items() if section.opening
-    ]
+    said = [(_SECTIONS[name], each.opening) for name, each in sections.items() if each.opening]
     # Backwards, since a fault is to be mended before a setting is tuned.
     advice = [(_CHANGE, section.advice) for section in reversed(list(sections.values()))]
     found: dict[str, list[str]] = {}

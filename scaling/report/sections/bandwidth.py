@@ -1,21 +1,28 @@
 """How fast collectives move large messages."""
 
 from collections.abc import Sequence
+from functools import partial
 
+from matplotlib.axes import Axes
+
+from scaling.analysis.diagnosis.bandwidth import plateaus
+from scaling.analysis.diagnosis.evidence import Evidence
+from scaling.analysis.expected import Range
 from scaling.analysis.grouping import grouped
-from scaling.analysis.sweep import Sweep, summarise, sweeps
+from scaling.analysis.sweep import Sweep, sweeps
 from scaling.messages import counted
 from scaling.records.base import Record
 from scaling.records.runs import Point
 from scaling.records.units import format_bandwidth
 from scaling.report import style, sweep_figures, tables
 from scaling.report.section import Section
+from scaling.report.sweep_figures import Line
 from scaling.report.wording import ORIGINS, listed, on_fabric
 
 _GUIDE = (
     "Bus bandwidth is nccl-tests' measure: set it beside a link's rate in one direction. Small "
     "messages are bound by latency, so gradient buckets should be well above the size that "
-    "reaches half of the peak."
+    "reaches half of the peak. The ideal is drawn where the hardware is known."
 )
 
 
@@ -24,22 +31,36 @@ def section(records: Sequence[Record]) -> Section | None:
     if not found:
         return None
     panels = sweep_figures.panels_of(found)
-    figure = sweep_figures.draw(panels, _busbw, "bus bandwidth", 8)
-    for axes in figure.axes:
-        axes.yaxis.set_major_formatter(style.unit("B/s"))
-        # By the curves alone, since a band from two launches may be many times as high.
-        axes.set_ylim(0, 1.15 * max(max(line.get_ydata()) for line in axes.lines))  # type: ignore[type-var, arg-type, operator]
+    ideals = {
+        (id(top.sweep.run), top.sweep.name): top.healthy.ranges[0]
+        for top in plateaus(Evidence(records))
+        if top.healthy and len(top.healthy.ranges) == 1  # several where the fabric is not known
+    }
+    figure = sweep_figures.draw(panels, _busbw, "bus bandwidth", 8, partial(_finish, ideals))
     origins = [[each for each in found if each.run.origin == origin] for origin in ORIGINS]
     return Section(
         "Bandwidth",
         figures={"bandwidth": figure},
-        tables=tables.bandwidth_tables(sorted(found, key=lambda s: s.run.op != "all_reduce")),
+        tables=tables.bandwidth_tables(
+            [s for lines in panels for line in lines for s in line.among]
+        ),
         guide=_GUIDE,
         opening="\n".join(
             f"{ORIGINS[own[0].run.origin]}: {_answer(own)}" for own in origins if own
         ),
         details=[sweep_figures.by_size(lines, _busbw, format_bandwidth) for lines in panels],
     )
+
+
+def _finish(ideals: dict[tuple[int, str], Range], axes: Axes, lines: list[Line]) -> None:
+    own = [ideals.get((id(line.sweep.run), line.sweep.name)) for line in lines]
+    tops = {each.fabric: each.high for each in sorted(filter(None, own), key=lambda r: r.high)}
+    for name, top in tops.items():
+        axes.axhline(top, label=f"ideal for {name}: {format_bandwidth(top)}", **style.IDEAL)
+    axes.yaxis.set_major_formatter(style.unit("B/s"))
+    # Not by the bands, since one from two launches may be many times as high as its curve.
+    peaks = [tables.peak_of(sweep) for line in lines for sweep in line.among]
+    axes.set_ylim(0, 1.12 * max([*peaks, *tops.values()]))
 
 
 def _busbw(point: Point) -> float | None:
@@ -51,7 +72,7 @@ def _answer(found: list[Sweep]) -> str:
     own = [each for each in found if each.run.op == op]
     run = own[0].run
     if len({(each.run.workload, each.run.varied(), each.run.source) for each in own}) > 1:
-        reached = f"{_peaks(own)} over {len(own)} sweeps"
+        reached = f"{_peaks(own)}, in {len(own)} sweeps"
     else:
         clauses = []
         for same in grouped(own, lambda each: each.run.fabric):
@@ -65,5 +86,5 @@ def _answer(found: list[Sweep]) -> str:
 
 
 def _peaks(found: list[Sweep]) -> str:
-    peaks = sorted(summarise(each.points).peak_busbw_bytes_per_s or 0 for each in found)
+    peaks = sorted(map(tables.peak_of, found))
     return " to ".join(dict.fromkeys(map(format_bandwidth, (peaks[0], peaks[-1]))))

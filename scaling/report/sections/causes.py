@@ -1,7 +1,6 @@
 """Where the time goes, and so what costs most."""
 
 from collections.abc import Sequence
-from pathlib import PurePath
 
 from scaling.analysis.efficiency import Curve
 from scaling.analysis.grouping import grouped
@@ -62,13 +61,14 @@ def _answer(
         cause = causes.CAUSES.get(loss.main_cause)
         if loss.total < _WORTH_MENDING or not cause:
             return "\n".join(said), ""
-        return "\n".join(said), f"Against the {curve.origin} loss above, {cause.remedy}."
+        return "\n".join(said), f"To win back the {curve.origin} loss, {cause.remedy}."
     if gaps := [gap for family in tables.families(curves) if (gap := _fabric_gap(family))]:
         share, ranks, fast, slow = min(gaps, key=lambda each: each[0])
+        over_fast, over_slow = on_fabric(fast.fabric), on_fabric(slow.fabric)
         return (
-            f"{ORIGINS[fast.origin]}: the fabric. With {ranks} ranks, training{on_fabric(slow.fabric)}"
-            f" reaches {share:.0%} of its speed{on_fabric(fast.fabric)}.",
-            f"Train{on_fabric(fast.fabric)} where you can. Elsewhere, {causes.MORE_COMPUTE}.",
+            f"{ORIGINS[fast.origin]}: the fabric. With {ranks} ranks, training{over_slow} reaches "
+            f"{share:.0%} of its speed{over_fast}.",
+            f"Train{over_fast} where you can. Elsewhere, {causes.MORE_COMPUTE}.",
         )
     if alone:
         run = alone[0]
@@ -112,7 +112,7 @@ def _shares(run: Train) -> dict[str, float]:
 
 
 def _name(run: Train) -> str:
-    what = PurePath(run.source).name if run.source else tables.titled(run.workload, run.varied())
+    what = run.source or tables.titled(run.workload, run.varied())
     return f"{what}, {counted(run.world_size, 'rank')}"
 
 

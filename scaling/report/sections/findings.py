@@ -1,7 +1,7 @@
 """What `scaling doctor` finds in the same records."""
 
+from collections import Counter
 from collections.abc import Sequence
-from pathlib import PurePath
 from typing import get_args
 
 from scaling.analysis.diagnosis import diagnose
@@ -14,6 +14,7 @@ from scaling.report.section import Section
 from scaling.report.wording import listed, some
 
 _HEADERS = ["severity", "what was found", "what to do"]
+_OF_THE_RUN = ("run-failed", "single-rank")
 
 
 def section(records: Sequence[Record]) -> Section | None:
@@ -31,23 +32,27 @@ def section(records: Sequence[Record]) -> Section | None:
     notes = [each for each in found if each.severity == "info"]
     unchecked = [[each.id, each.needs] for each in real.unchecked if each.id not in checked]
 
-    errors = sum(each.severity == "error" for each in faults)
-    counts = f"{counted(errors, 'error')} and {counted(len(faults) - errors, 'warning')}"
+    counts = listed(
+        [counted(count, name) for name, count in Counter(each.severity for each in faults).items()]
+    )
     made = f"{counted(len(checked), 'check')}; {len(unchecked)} more could not be made"
     tables = [_table("Errors and warnings", faults), _table("Worth knowing", notes)]
+    tables = [table for table in tables if table.rows]
     details = [
         Table("Every finding", _HEADERS, [_row([each], 12) for each in found], left=3),
         Table("Checks that could not be made", ["check", "needs"], unchecked),
     ]
-    # A run that failed is under "What is missing", and a run's caveat has no fix of its own.
-    worst = [each for each in faults if each.id != "run-failed"] or faults
+    # These say that a run went wrong, and the others that the machines have.
+    faults.sort(key=lambda each: (each.severity != "error", each.id in _OF_THE_RUN))
+    kinds = [same[0].message for same in grouped(faults, lambda each: each.id)]
+    among = ", among them" * (len(kinds[:2]) < len(faults))
     return Section(
         "Findings",
         sentences=[f"{counts} from {made}." if faults else f"No error or warning from {made}."],
-        tables=[table for table in tables if table.rows],
-        opening=f"{counts}. The gravest: {worst[0].message}{_where(worst[0])}." if worst else "",
-        advice=f"For the gravest finding: {worst[0].fix}" if worst else "",
-        details=[table for table in details if table.rows],
+        tables=tables[:1],
+        opening=f"{counts}{among}: {'; '.join(kinds[:2])}." if faults else "",
+        advice=f"{_sentence(faults[0].message)} {faults[0].fix}" if faults else "",
+        details=tables[1:] + [table for table in details if table.rows],
     )
 
 
@@ -58,12 +63,14 @@ def _table(title: str, findings: list[Finding]) -> Table:
 
 
 def _row(same: list[Finding], most: int) -> list[str]:
-    first = same[0]
-    lines = [first.message + _where(first), *some(first.evidence, most)]
-    lines += [f"{len(same) - 1:,} more like it are under “Every finding”."] * (len(same) > 1)
+    first, *others = same
+    lines = [_sentence(first.message), *some(first.evidence, most)]
+    lines += [f"Seen in {listed(first.sources, most)}."] * bool(first.sources)
+    lines += [f"“Every finding” has {len(others):,} more like it."] * bool(others)
     return [first.severity, "\n".join(lines), first.fix]
 
 
-def _where(finding: Finding) -> str:
-    names = [PurePath(each).name for each in finding.sources]
-    return f" ({listed(names, 2)})" * bool(names)
+def _sentence(message: str) -> str:
+    """A name such as all_reduce or gpt-tiny keeps its small letter."""
+    word = message.partition(" ")[0]
+    return f"{message[0].upper() + message[1:] if word.isalpha() else message}."

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from scaling.analysis.sweep import sweeps
@@ -22,13 +23,7 @@ def section(records: Sequence[Record]) -> Section | None:
     if not found:
         return None
     panels = sweep_figures.panels_of(found)
-    figure = sweep_figures.draw(panels, _time, "time a call", 4)
-    for axes in figure.axes:
-        axes.set_yscale("log")
-        low, high = axes.get_ylim()
-        axes.yaxis.set_major_locator(LogLocator(subs=[1] if high > 100 * low else [1, 2, 5]))
-        axes.yaxis.set_major_formatter(FuncFormatter(lambda seconds, _: format_time(seconds)))
-        axes.yaxis.set_minor_locator(NullLocator())
+    figure = sweep_figures.draw(panels, _time, "time a call", 4, _finish)
     emulated = any(each.run.origin == "emulated" for each in found)
     return Section(
         "Latency",
@@ -36,6 +31,14 @@ def section(records: Sequence[Record]) -> Section | None:
         guide=_GUIDE + " An emulated latency is this machine's, and not the fabric's." * emulated,
         details=[sweep_figures.by_size(lines, _time, format_time) for lines in panels],
     )
+
+
+def _finish(axes: Axes, _: object) -> None:
+    axes.set_yscale("log")
+    low, high = axes.get_ylim()
+    axes.yaxis.set_major_locator(LogLocator(subs=[1] if high > 100 * low else [1, 2, 5]))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda seconds, _: format_time(seconds)))
+    axes.yaxis.set_minor_locator(NullLocator())
 
 
 def _time(point: Point) -> float | None:

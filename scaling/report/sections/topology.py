@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
-from pathlib import PurePath
 
 from scaling.analysis.diagnosis.evidence import Evidence
 from scaling.analysis.grouping import grouped
@@ -26,7 +25,7 @@ def section(records: Sequence[Record]) -> Section | None:
     designs = grouped(Evidence(records).topologies, _design)
     if not designs:
         return None
-    designs.sort(key=lambda same: (same[0].origin != "measured", -len(same), -_size(same[0])))
+    designs.sort(key=lambda same: (same[0].origin != "measured", -_size(same[0]), -len(same)))
     rows = [
         [
             _name(same),
@@ -41,9 +40,13 @@ def section(records: Sequence[Record]) -> Section | None:
     tables = [Table("Each kind of node", headers, rows, left=len(headers))]
     wired = [(_name(same), same[0]) for same in designs if _size(same[0]) > 1]
     if not wired:
-        return Section("Topology", tables=tables)
+        return Section(
+            "Topology",
+            tables=tables,
+            guide="No path between two devices is known, so none is drawn.",
+        )
     figure = topology_figure.figure(wired[:_MOST_DRAWN])
-    style.say_left_out(figure, len(wired), "the commonest and largest")
+    style.say_left_out(figure, len(wired), "the largest")
     return Section("Topology", figures={"topology": figure}, tables=tables, guide=_GUIDE)
 
 
@@ -63,7 +66,7 @@ def _size(node: Topology) -> int:
 
 
 def _name(same: list[Topology]) -> str:
-    names = [node.host or PurePath(node.source or "an unknown host").name for node in same]
+    names = [node.host or node.source or "an unknown host" for node in same]
     return f"{len(same)} alike: " * (len(same) > 1) + listed(list(dict.fromkeys(names)), 2)
 
 
