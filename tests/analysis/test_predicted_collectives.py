@@ -173,3 +173,9 @@ def test_curves_that_may_be_of_two_networks_get_a_warning():
 def test_a_refusal_says_what_to_measure(given, ranks, message):
     with pytest.raises(UsageError, match=message):
         collectives.predict(given, [ranks])
+
+
+def test_a_scale_out_of_reach_does_not_hold_up_the_others():
+    [predicted] = collectives.predict([ring(2)], [8, 64])
+    assert predicted.world_size == 8
+    assert "not predicted: no all_reduce curve crosses nodes" in predicted.warnings[0]

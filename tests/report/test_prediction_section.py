@@ -16,7 +16,7 @@ def test_training_is_shown_with_its_range_basis_and_error():
     found = section([*given, *table.predict(given, [4])])
     assert "off by 20% on average" in found.sentences[-1]
     assert found.tables[0].rows[0][-3:] == ["20.0%", "-20.0%", "0 of 1"]
-    assert "rests on: measured throughput at 2 ranks on 1 node" in found.tables[1].notes
+    assert "rests on: measured throughput at 1, 2 ranks" in found.tables[1].notes
     names = legend(found.figures["prediction"])
     assert sorted(names) == ["nvlink, measured", "nvlink, predicted", "predicted range"]
 

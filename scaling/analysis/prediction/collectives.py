@@ -197,8 +197,11 @@ def predict(
                 refusals.append((model.run.op, count, error))
     # Of several fabrics, those inside a node are not asked for what only the network can give.
     done = {(run.op, run.world_size) for run in found}
-    if refused := [error for op, count, error in refusals if (op, count) not in done]:
-        raise refused[0]
+    refused = [str(error) for op, count, error in refusals if (op, count) not in done]
+    if refused and not found:
+        raise UsageError(refused[0])
+    for run in found:
+        run.warnings += [f"not predicted: {reason}" for reason in refused[:1]]
     return found
 
 

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
 
 from scaling.analysis.grouping import grouped
 from scaling.analysis.prediction.algorithms import USUAL_NODE
 from scaling.analysis.prediction.lost_time import Step, step_time
-from scaling.analysis.prediction.measured import by_fabric, named
+from scaling.analysis.prediction.measured import by_fabric
 from scaling.errors import UsageError
 from scaling.messages import counted
 from scaling.records.base import Record
@@ -144,6 +145,7 @@ def _record(all_rows: list[_Row], ranks: int, asked: Sequence[int], per_node: in
         batch_size=whole // ranks if whole and whole % ranks == 0 else None,
         global_batch_size=whole,
         accumulation=like.accumulation,
+        emulation=like.emulation,  # which says by how much its times are stretched
         samples_per_s=batch / time_s,
         tokens_per_s=_in_proportion(like.tokens_per_s, like, batch / time_s),
         mfu=_in_proportion(like.mfu, like, batch / time_s * like.world_size / ranks),
@@ -151,8 +153,8 @@ def _record(all_rows: list[_Row], ranks: int, asked: Sequence[int], per_node: in
         step_time_range_s=(unit * low_s, unit * high_s) if unit else None,
         warnings=_doubts(rows, ranks, nodes),
         prediction=Prediction(
-            rests_on=[f"{like.origin} throughput at {named(row.run)}" for row in rows],
-            assumed=_assumed(like, ranks, nodes),
+            rests_on=_rests_on(rows),
+            assumed=_assumed(like, alike[-1].crosses),
             from_ranks=sorted({row.ranks for row in rows}),
             samples_per_s_range=(batch / high_s, batch / low_s),
             baseline_ranks=rows[0].ranks,
@@ -165,7 +167,15 @@ def _in_proportion(value: float | None, like: Train, samples_per_s: float) -> fl
     return value and like.samples_per_s and value * samples_per_s / like.samples_per_s
 
 
-def _assumed(like: Train, ranks: int, nodes: int | None) -> list[str]:
+def _rests_on(rows: list[_Row]) -> list[str]:
+    return [
+        f"{same[0].run.origin} throughput at {', '.join(str(row.ranks) for row in same)} ranks"
+        + (f" ({Path(source).name})" if (source := same[0].run.source) else "")
+        for same in grouped(rows, lambda row: row.run.source)
+    ]
+
+
+def _assumed(like: Train, crosses: bool) -> list[str]:
     scaling = "weak scaling: each rank keeps its batch"
     if like.scaling == "strong":
         scaling = (
@@ -173,10 +183,9 @@ def _assumed(like: Train, ranks: int, nodes: int | None) -> list[str]:
         )
     elif like.global_batch_size is None:
         scaling += " (with a per_gpu_batch or scaling column, a table says so itself)"
-    where = f" on {counted(nodes, 'node')}" if nodes else ""
     return [
         scaling,
-        f"{counted(ranks, 'rank')}{where}, linked like those measured",
+        f"the added {'nodes' if crosses else 'ranks'} are linked like those measured",
         "the time lost is a ring all-reduce; a loss beyond that recurs at each doubling",
     ]
 
