@@ -51,7 +51,7 @@ def registry_of(records: Sequence[Record]) -> CollectorRegistry:
     values: dict[str, dict[tuple[tuple[str, str], ...], list[float]]] = {}
     for name, labels, value in readings:
         if value is not None:
-            texts = tuple((label, _text(each)) for label, each in labels.items())
+            texts = tuple((key, "" if each is None else str(each)) for key, each in labels.items())
             values.setdefault(name, {}).setdefault(texts, []).append(value)
     registry = CollectorRegistry()
     for name, own in values.items():
@@ -91,11 +91,6 @@ def _labels(run: Run) -> Labels:
         "fabric": run.fabric,
         "origin": run.origin,
     }
-
-
-def _text(value: object) -> str:
-    # A file's name need not be UTF-8, which a label must be.
-    return "" if value is None else str(value).encode(errors="replace").decode()
 
 
 def _sound(run: Run) -> bool:
