@@ -1,2 +1,4 @@
 roofline:
-  seconds: 30
+  parts: [matmul, memory, fusion, ladder]
+  sizes: null
+  seconds: 0.1

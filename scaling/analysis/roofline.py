@@ -17,7 +17,7 @@ def datasheet(spec: GpuSpec) -> Ceilings:
 def sum_up(roof: Roof, points: Sequence[Kernel]) -> None:
     """Raise `roof` to the best of its points, and say what bounds each."""
     for point in points:
-        if point.test == "launch":
+        if point.test == "launch" and point.launches == 1:
             roof.launch_s = point.time_s
         elif point.test == "memory" and point.bytes_per_s:
             roof.memory_bytes_per_s = max(point.bytes_per_s, roof.memory_bytes_per_s or 0)

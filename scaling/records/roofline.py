@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import PositiveFloat
 
+from scaling.messages import counted
 from scaling.records.base import Fields
 from scaling.records.runs import Run
 from scaling.records.training import GpuUse
@@ -35,6 +36,7 @@ class Kernel(Placed):
     time_s: PositiveFloat | None = None
     flops_per_s: PositiveFloat | None = None
     bytes_per_s: PositiveFloat | None = None
+    torch_time_s: PositiveFloat | None = None  # of a rung of the ladder: the same work by torch
     bound: str | None = None  # launch, memory or compute
     wrong: int | None = None
     calls_per_sample: int | None = None
@@ -63,6 +65,11 @@ class Roof(Placed, Ceilings):
     ridge_flops_per_byte: dict[str, float] = {}
     datasheet: Ceilings | None = None  # of a whole GPU that the catalogue has
     gpu_use: GpuUse | None = None  # during the sustained matmul
+
+    @property
+    def title(self) -> str:
+        cores = f", {counted(self.threads, 'core')}" if self.threads else ""
+        return self.device_name + cores
 
 
 class Skipped(Placed):

@@ -1,0 +1,114 @@
+"""One device's ceilings. Several ranks each measure their own device's, all at once."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+
+from scaling import cores
+from scaling.analysis.roofline import datasheet, sum_up
+from scaling.bench.roofline import bandwidth, fusion, ladder, matmuls
+from scaling.bench.roofline.subject import Subject
+from scaling.config.settings import Settings
+from scaling.errors import RunError
+from scaling.hardware import catalogue, cpu, mig
+from scaling.messages import say
+from scaling.records.roofline import Kernel, Roof, Roofline, Skipped
+from scaling.runtime.devices import describe
+from scaling.runtime.world import World
+
+_PARTS: dict[str, Callable[[Subject], None]] = {
+    "matmul": matmuls.measure,
+    "memory": bandwidth.measure,
+    "fusion": fusion.measure,
+    "ladder": ladder.measure,
+}
+_ROOFS = ("matmul", "memory")  # the other parts are for the first subject of a lone rank
+
+
+def measure(world: World, settings: Settings, record: Roofline) -> Iterator[None]:
+    torch.manual_seed(settings.seed)
+    subjects = _subjects(world, settings)
+    for subject in subjects:
+        fusion.launches(subject)
+    for part in (each for each in _PARTS if each in settings.roofline.parts):
+        world.control.agree(None)  # ranks start together, so that shared power and memory show
+        for subject in subjects if part in _ROOFS else subjects[:1]:
+            if world.size > 1 and part not in _ROOFS:
+                subject.skip(part, "only a run of one rank measures it")
+                continue
+            if world.rank == 0:
+                say(f"{part}: {subject.roof.title}")
+            torch.set_num_threads(subject.roof.threads or settings.threads)
+            _PARTS[part](subject)
+        _collect(world, subjects, record)
+        yield
+    for point in record.points:
+        if point.wrong and point.test in ("ladder", "fusion"):  # a compiler's doing
+            record.warnings.append(f"the kernel '{point.name}' gave wrong results")
+        elif point.wrong:
+            raise RunError(
+                f"rank {point.rank} on {world.ranks[point.rank].host} got a matmul wrong, in "
+                f"{point.precision} on {point.device}: have the hardware checked"
+            )
+
+
+def _subjects(world: World, settings: Settings) -> list[Subject]:
+    """The GPU if there is one, then all of the rank's cores, then those that training uses."""
+    own = world.ranks[world.rank]
+    here = [rank for rank in world.ranks if rank.host == own.host]
+    mine = cpu.physical(own.cores or [0])
+    sharing = sum(rank.cores == own.cores for rank in here)
+    most = max(1, min(len(mine) // sharing, cores.usable_cores()))
+    roofs = [_gpu_roof(world)] if world.on_gpu else []
+    if world.size > 1:  # one roof a rank keeps the ranks in step
+        roofs = roofs or [_cpu_roof(world, mine[:most])]
+    else:
+        counts = {most} if world.on_gpu else {most, min(most, settings.threads), 1}
+        roofs += [_cpu_roof(world, mine[:count]) for count in sorted(counts, reverse=True)]
+    return [
+        Subject(roof, world, settings, in_detail=world.size == 1 and roof is roofs[0])
+        for roof in roofs
+    ]
+
+
+def _cpu_roof(world: World, used: list[int]) -> Roof:
+    return Roof(
+        rank=world.rank,
+        host=world.host,
+        device="cpu",
+        device_name=describe(torch.device("cpu")).name,
+        threads=len(used),
+        cache_bytes=cpu.cache_bytes(used),
+    )
+
+
+def _gpu_roof(world: World) -> Roof:
+    card = torch.cuda.get_device_properties(world.device)
+    sliced = mig.is_slice(world.ranks[world.rank].gpu_uuid) or " MIG " in card.name
+    spec = None if sliced else catalogue.find_gpu(card.name)
+    return Roof(
+        rank=world.rank,
+        host=world.host,
+        device="cuda",
+        device_name=card.name,
+        cache_bytes={"L2": card.L2_cache_size},
+        datasheet=datasheet(spec) if spec else None,
+    )
+
+
+def _collect(world: World, subjects: list[Subject], record: Roofline) -> None:
+    """Rank 0's record gets all that every rank has measured so far."""
+    for subject in subjects:
+        sum_up(subject.roof, subject.points)
+    own = [
+        {
+            "roof": subject.roof.model_dump(),
+            "points": [each.model_dump() for each in subject.points],
+            "skipped": [each.model_dump() for each in subject.skipped],
+        }
+        for subject in subjects
+    ]
+    found = [each for rank in world.control.gather(own) for each in rank]
+    record.roofs = [Roof(**each["roof"]) for each in found]
+    record.points = [Kernel(**point) for each in found for point in each["points"]]
+    record.skipped = [Skipped(**skipped) for each in found for skipped in each["skipped"]]
