@@ -24,3 +24,21 @@ def _transformer(shape: TransformerShape) -> float:
     if shape.family == "bert":
         weights += shape.width**2  # its head has a hidden layer
     return float(shape.context * (6 * weights + 12 * shape.layers * shape.width * shape.context))
+
+
+def bytes_per_pass(shape: Model, batch: int, element_bytes: int) -> float | None:
+    """What the matrix products of a forward and backward pass move, if each reads its operands and
+    writes its result once, and attention's scores never leave the chip."""
+    if isinstance(shape, TransformerShape):
+        rows, width = batch * shape.context, shape.width
+        block = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
+        layers = block * shape.layers + [(width, width)] * (shape.family == "bert")
+        layers.append((width, shape.vocabulary))
+        attention = 4 * shape.layers * rows * width  # queries, keys, values and the result
+    elif isinstance(shape, MlpShape):
+        rows, attention = batch, 0
+        layers = [(shape.width, shape.width)] * shape.layers + [(shape.width, shape.classes)]
+    else:
+        return None
+    forward = attention + sum(rows * (ins + outs) + ins * outs for ins, outs in layers)
+    return float(3 * forward * element_bytes)  # each product has two more in the backward pass

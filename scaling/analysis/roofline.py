@@ -1,8 +1,10 @@
 """A device's ceilings from its points, and what limits each point."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from statistics import median
 
+from scaling.analysis.grouping import grouped
 from scaling.hardware.catalogue import GpuSpec
 from scaling.records.base import Record
 from scaling.records.roofline import Ceilings, Kernel, Roof, Roofline
@@ -44,6 +46,33 @@ def bound(point: Kernel, roof: Roof) -> str | None:
     return max(least_s, key=least_s.__getitem__)
 
 
+def level_holding(point: Kernel, roof: Roof) -> str:
+    """The nearest cache that the working set fits in, by the sizes that the system states."""
+    fitting = (name for name, size in roof.cache_bytes.items() if (point.size_bytes or 0) <= size)
+    return next(fitting, "memory" if roof.cache_bytes else "")
+
+
+def training_precision(roof: Roof) -> str | None:
+    """The one that training would most likely use, of those that were measured."""
+    usual = ["bf16", "fp16"] if roof.device == "cuda" else ["fp32"]
+    return next((name for name in [*usual, *roof.flops_per_s] if name in roof.flops_per_s), None)
+
+
+def typical_roofs(records: Iterable[Record]) -> list[tuple[Roofline, Roof]]:
+    """For each kind of device, GPUs first, the middle one of those measured in most detail."""
+    measured = []
+    for run in (each for each in records if isinstance(each, Roofline)):
+        points = Counter(point.place for point in run.points)
+        measured += [(points[roof.place], run, roof) for roof in run.roofs]
+    typical = []
+    for kind in grouped(measured, lambda each: (each[2].device_name, each[2].threads)):
+        most = max(count for count, _, _ in kind)
+        alike = [(run, roof) for count, run, roof in kind if count == most]
+        alike.sort(key=lambda each: each[1].flops_per_s.get(training_precision(each[1]) or "", 0))
+        typical.append(alike[len(alike) // 2])
+    return sorted(typical, key=lambda each: each[1].device == "cpu")
+
+
 def measured_ceilings(
     records: Iterable[Record], device_name: str, threads: int | None = None
 ) -> Ceilings | None:
@@ -53,7 +82,7 @@ def measured_ceilings(
         for record in records
         if isinstance(record, Roofline) and record.status != "failed" and not record.oversubscribed
         for roof in record.roofs
-        if roof.device_name == device_name and roof.threads in (None, threads)
+        if roof.is_of(device_name, threads)
     ]
     precisions = dict.fromkeys(precision for roof in roofs for precision in roof.flops_per_s)
     peaks = {

@@ -1,5 +1,6 @@
 """What a set of CPU cores has, as Linux shows it. Elsewhere nothing is known."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -45,6 +46,13 @@ def cache_bytes(cores: Sequence[int], root: Path = CPUS) -> dict[str, int]:
         if size.rstrip("0K"):  # a virtual machine may give none, or 0K
             totals[f"L{level}"] += parse_size(size)
     return dict(totals)
+
+
+def others_seconds(cores: Sequence[int]) -> float:
+    """A clock of the time that these cores have spent on other processes than this one."""
+    times = psutil.cpu_times(percpu=True)
+    busy = sum(times[n].user + times[n].nice + times[n].system for n in cores if n < len(times))
+    return busy - sum(os.times()[:4])
 
 
 def free_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:

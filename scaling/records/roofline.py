@@ -71,6 +71,9 @@ class Roof(Placed, Ceilings):
         cores = f", {counted(self.threads, 'core')}" if self.threads else ""
         return self.device_name + cores
 
+    def is_of(self, device_name: str | None, threads: int | None) -> bool:
+        return self.device_name == device_name and self.threads in (None, threads)
+
 
 class Skipped(Placed):
     what: str

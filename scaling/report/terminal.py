@@ -4,10 +4,11 @@ from scaling.analysis.sweep import summarise
 from scaling.messages import counted
 from scaling.records.links import Links
 from scaling.records.mig import Mig
+from scaling.records.roofline import Roofline
 from scaling.records.runs import Collective, Run, Train
 from scaling.records.units import format_bandwidth
-from scaling.report import links_text, mig_text, sweep_text, train_text
-from scaling.report.console import cell, plain
+from scaling.report import links_text, mig_text, roofline_text, sweep_text, train_text
+from scaling.report.console import cell, plain, print_lines, some
 from scaling.report.machine_text import provenance
 from scaling.report.trace_text import trace_facts
 
@@ -21,8 +22,7 @@ class RunPrinter:
 
     def print_new(self) -> None:
         lines = _opening(self._run) + _rows(self._run)
-        for line in lines[self._printed :]:
-            print(plain(line), flush=True)
+        print_lines(lines[self._printed :])
         self._printed = len(lines)
 
     def print_rest(self) -> None:
@@ -30,8 +30,10 @@ class RunPrinter:
         if isinstance(self._run, Mig) and self._run.tenants:
             for table in mig_text.tables_of(self._run):
                 table.print()
-        for line in _closing(self._run):
-            print(plain(line), flush=True)
+        if isinstance(self._run, Roofline):
+            for table in roofline_text.tables_of(self._run):
+                table.print()
+        print_lines(_closing(self._run))
 
 
 def headline(run: Run) -> str:
@@ -42,6 +44,8 @@ def headline(run: Run) -> str:
         return f"{cell(run.samples_per_s, ',.1f')} samples/s"
     if isinstance(run, Links):
         return plain(" ".join(links_text.verdict_of(run)))
+    if isinstance(run, Roofline) and run.roofs:
+        return plain(roofline_text.in_words(run.roofs[0])) or "ok"
     peak = summarise(run.points).peak_busbw_bytes_per_s if isinstance(run, Collective) else None
     return f"peak busbw {format_bandwidth(peak)}" if peak else "ok"
 
@@ -71,7 +75,7 @@ def _closing(run: Run) -> list[str]:
         lines += links_text.lines_of(run)
     if run.oversubscribed and not run.emulation:
         lines.append("note: more ranks than cores, so these times show the shortage of cores")
-    lines += [f"warning: {warning}" for warning in run.warnings]
+    lines += some([f"warning: {warning}" for warning in run.warnings])
     if run.status != "ok":
         lines.append(f"{run.status}: {run.error or 'the run has not ended, or was killed'}")
     return ["", *lines] if lines else []

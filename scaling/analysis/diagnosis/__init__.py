@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, get_args
 
-from scaling.analysis.diagnosis import bandwidth, machines, odd, runs, transports
+from scaling.analysis.diagnosis import bandwidth, ceilings, machines, odd, runs, transports
 from scaling.analysis.diagnosis.evidence import Evidence, Job, ports_of
 from scaling.analysis.grouping import grouped
 from scaling.analysis.links import shares
@@ -11,6 +11,7 @@ from scaling.records.base import Record
 from scaling.records.findings import Diagnosis, Finding, Severity, Unchecked
 from scaling.records.links import Links
 from scaling.records.machine import Ports, Topology
+from scaling.records.roofline import Roofline
 from scaling.records.runs import Collective, Run, Train
 
 
@@ -35,6 +36,7 @@ NEEDS = {
     "low-bandwidth": "a sweep to 32 MiB or more, with its device list, on GPUs of known fabrics",
     "slow-link": "a `scaling.links` result of three ranks or more",
     "slow-rank": "a `scaling.links` or `scaling.train` result, or several ranks' profiler traces",
+    "slow-gpu": "a `scaling.roofline` result of a GPU that is in the catalogue",
     "congestion": "a study with sweeps on two nodes and on more",
     "nvlink-inactive": "`nvidia-smi nvlink -s` or `topo -m`, with MIG off",
     "port-down": "`ibstat`, `ibstatus` or `ibv_devinfo`",
@@ -46,7 +48,7 @@ NEEDS = {
     "acs": "root: `lspci -vvv | grep ACSCtl` should show SrcValid- except in a virtual machine",
     "container-limits": _NODE,
     "cpu-binding": "a result measured on GPUs",
-    "throttled": "a `scaling.train` result measured on GPUs",
+    "throttled": "a `scaling.train` or `scaling.roofline` result measured on GPUs",
     "odd-node": "a result of two nodes or more, or several nodes' listings",
     "host-stall": _STEP,
     "communication-bound": _STEP,
@@ -125,6 +127,7 @@ RULES = [
         runs.stragglers,
     ),
     Rule("slow-rank", runs.traced_jobs, runs.slow_traced_rank),
+    Rule("slow-gpu", lambda e: filter(ceilings.whole_gpus, e.of(Roofline)), ceilings.slow_gpu),
     Rule("nvlink-inactive", _with_nvlink_state, machines.nvlink_inactive),
     Rule("port-down", _with_ports, machines.port_down),
     Rule(
@@ -155,7 +158,7 @@ RULES = [
     ),
     Rule(
         "throttled",
-        lambda e: [r for r in e.of(Train) if any(u.throttled is not None for u in r.gpu_use or [])],
+        lambda e: [r for r in e.runs if any(u.throttled is not None for u in runs.gpu_uses(r))],
         runs.throttled,
     ),
     Rule("odd-node", lambda e: e.clusters, odd.odd_node),

@@ -11,7 +11,9 @@ from scaling.messages import counted
 from scaling.records.findings import Finding, Severity
 from scaling.records.links import Links
 from scaling.records.machine import Ports, Topology
+from scaling.records.roofline import Roofline
 from scaling.records.runs import Collective, Run, Train
+from scaling.records.training import GpuUse
 from scaling.records.units import format_size, format_time
 
 _SLOW_RANK = 1.1  # times the usual compute
@@ -140,11 +142,17 @@ def stragglers(run: Train) -> Iterator[Finding]:
         )
 
 
-def throttled(run: Train) -> Iterator[Finding]:
+def gpu_uses(run: Run) -> list[GpuUse]:
+    if isinstance(run, Roofline):
+        return [roof.gpu_use for roof in run.roofs if roof.gpu_use]
+    return run.gpu_use or [] if isinstance(run, Train) else []
+
+
+def throttled(run: Run) -> Iterator[Finding]:
     hosts = {rank.rank: rank.host for rank in run.ranks or []}
     if evidence := [
         f"rank {use.rank} on {hosts.get(use.rank)}: {reason} in {share:.0%} of the samples"
-        for use in run.gpu_use or []
+        for use in gpu_uses(run)
         for reason, share in (use.throttled or {}).items()
         if reason != "power_cap"  # every busy GPU meets its power cap
     ]:

@@ -1,5 +1,6 @@
 """One device's ceilings. Several ranks each measure their own device's, all at once."""
 
+import time
 from collections.abc import Callable, Iterator
 
 import torch
@@ -22,12 +23,15 @@ _PARTS: dict[str, Callable[[Subject], None]] = {
     "fusion": fusion.measure,
     "ladder": ladder.measure,
 }
+_BUSY_CORES = 0.5  # threads wait for each other, so one core that is shared slows them all
 _ROOFS = ("matmul", "memory")  # the other parts are for the first subject of a lone rank
 
 
 def measure(world: World, settings: Settings, record: Roofline) -> Iterator[None]:
     torch.manual_seed(settings.seed)
     subjects = _subjects(world, settings)
+    used = world.ranks[world.rank].cores or [0]
+    began, others_s = time.perf_counter(), cpu.others_seconds(used)
     for subject in subjects:
         fusion.launches(subject)
     for part in (each for each in _PARTS if each in settings.roofline.parts):
@@ -42,6 +46,15 @@ def measure(world: World, settings: Settings, record: Roofline) -> Iterator[None
             _PARTS[part](subject)
         _collect(world, subjects, record)
         yield
+    taken = (cpu.others_seconds(used) - others_s) / (time.perf_counter() - began)
+    if not world.on_gpu and (taken := world.control.agree(taken, max)) > _BUSY_CORES:
+        record.warnings.append(
+            f"other processes kept {taken:.1f} of the cores busy, so these ceilings are too low"
+        )
+    _judge(world, record)
+
+
+def _judge(world: World, record: Roofline) -> None:
     for point in record.points:
         if point.wrong and point.test in ("ladder", "fusion"):  # a compiler's doing
             record.warnings.append(f"the kernel '{point.name}' gave wrong results")

@@ -15,6 +15,7 @@ import triton.language as tl
 Call = Callable[[], object]
 
 _ADD_BLOCK = 1024
+_FUSED_ADD = {"enable_fp_fusion": True}  # Triton 3.9 warns that it will stop being the default
 
 
 class Tile(NamedTuple):
@@ -29,11 +30,13 @@ class Tile(NamedTuple):
     def launch(self, kernel: triton.JITFunction, m: int, n: int, k: int, *data: object) -> Call:
         grid = (triton.cdiv(m, self.rows) * triton.cdiv(n, self.columns),)
         sizes = (m, n, k, self.rows, self.columns, self.depth)
-        return partial(kernel[grid], *data, *sizes, num_warps=self.warps, num_stages=self.stages)
+        options = {"num_warps": self.warps, "num_stages": self.stages}
+        return partial(kernel[grid], *data, *sizes, **options, **_FUSED_ADD)
 
 
 def add(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> Call:
-    return partial(_add[(triton.cdiv(len(a), _ADD_BLOCK),)], a, b, out, len(a), _ADD_BLOCK)
+    grid = (triton.cdiv(len(a), _ADD_BLOCK),)
+    return partial(_add[grid], a, b, out, len(a), _ADD_BLOCK, **_FUSED_ADD)
 
 
 def naive(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor, tile: Tile) -> Call:

@@ -1,4 +1,4 @@
-"""Triton kernels that use more of a GPU rung by rung, each beside torch's and checked against it."""
+"""Triton kernels that use more of a GPU rung by rung, each timed and checked against torch's."""
 
 import math
 import os

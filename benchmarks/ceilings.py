@@ -1,0 +1,65 @@
+"""The roofline's time and its roofs: on this CPU beside plain NumPy and torch, and on an H100."""
+
+import json
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from unittest import mock
+
+from benchmarks.launches import PLAIN, product, python, verdict
+from scaling.analysis.roofline import datasheet
+from scaling.hardware import catalogue
+from scaling.records.units import format_bandwidth, format_flops
+from scaling.study.launchers.local import ask_torch
+
+
+def on_cpu() -> Iterator[bool]:
+    with tempfile.TemporaryDirectory() as folder:
+        out = Path(folder, "run")
+        began = time.perf_counter()
+        with mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=folder):  # as on a first run
+            python("-m", "scaling.roofline", "device=cpu", f"out={out}")
+        seconds = time.perf_counter() - began
+        plain = json.loads(python(PLAIN / "ceilings.py"))
+        python("-m", "scaling", "report", out, "-o", folder)
+        drawn = Path(folder, "roofline.png").exists()
+        roof = json.loads((out / "result.json").read_text())["roofs"][0]
+    figure = f"{seconds:.1f} s, {'drawn' if drawn else 'NOT drawn'}"
+    yield verdict("a default roofline", figure, "at most 45 s", seconds <= 45 and drawn)
+    for what, ours, spelt in (
+        ("matmul", roof["flops_per_s"]["fp32"], format_flops),
+        ("copy", roof["memory_bytes_per_s"], format_bandwidth),
+    ):
+        best, library = max((plain[f"{each} {what}"], each) for each in ("numpy", "torch"))
+        figure = f"{spelt(ours)}, {ours / best:.2f} of {library}'s"
+        yield verdict(
+            f"the roof against a plain {what}", figure, "at least 0.9", ours >= 0.9 * best
+        )
+    ridge = datasheet(catalogue.gpu("h100")).ridge("bf16") or 0
+    yield verdict("an H100's datasheet ridge", f"{ridge:.1f} FLOP/byte", "295", round(ridge) == 295)
+
+
+def on_h100() -> Iterator[bool]:
+    if not any(
+        catalogue.find_gpu(gpu.name) == catalogue.gpu("h100") for gpu in ask_torch().gpus[:1]
+    ):
+        print("the roofline of a GPU: not run, for it needs an H100 SXM")
+        return
+    result = product(1, "roofline", "device=cuda")
+    peak, memory = (
+        result["roofs"][0]["flops_per_s"]["bf16"],
+        result["roofs"][0]["memory_bytes_per_s"],
+    )
+    yield verdict("the bf16 roof", format_flops(peak), "at least 750", peak >= 750e12)
+    yield verdict("the memory roof", format_bandwidth(memory), "at least 2.8", memory >= 2.8e12)
+    rungs = [each for each in result["points"] if each["test"] == "ladder" and each["flops_per_s"]]
+    if not rungs:
+        yield verdict("the top of the ladder", "skipped: see the result", "at least 0.85", False)
+        return
+    top = max(rungs, key=lambda each: each["flops_per_s"])
+    share = top["torch_time_s"] / top["time_s"]
+    figure = f"{share:.2f} of torch's, {top['name']}"
+    met = share >= 0.85 and top["shape"] == [8192] * 3 and top["precision"] == "bf16"
+    yield verdict("the top of the ladder", figure, "at least 0.85", met)

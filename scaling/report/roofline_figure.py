@@ -1,0 +1,148 @@
+"""The roofline, and bandwidth against the working set."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, NullLocator
+
+from scaling.analysis.grouping import grouped
+from scaling.analysis.steps import Step
+from scaling.messages import counted
+from scaling.records.roofline import Ceilings, Kernel, Roof, Roofline
+from scaling.records.units import format_bandwidth, format_flops
+from scaling.report import style
+
+Measured = tuple[Roofline, Roof]
+
+_COLOURS = {"fp32": "#0072B2", "tf32": "#56B4E9", "bf16": "#D55E00", "fp16": "#E69F00"}
+_COLOURS |= {"fp8": "#CC79A7", "int8": "#009E73"}
+_GREY = "#444444"
+_BOUNDS = {"compute": "o", "memory": "s", "launch": "^"}
+_DATASHEET: dict[str, Any] = {"linestyle": (0, (1, 1.5)), "linewidth": 1.2}
+_NAMED_STEPS = 3
+
+
+def rooflines(measured: Sequence[Measured], steps: Sequence[Step]) -> Figure:
+    figure, panels = style.panels(len(measured))
+    width, height = figure.get_size_inches()
+    figure.set_size_inches(1.3 * width, 1.3 * height)  # a panel has many points to tell apart
+    for axes, (run, roof) in zip(panels, measured, strict=True):
+        points = [p for p in run.points if p.place == roof.place and p.bound and not p.wrong]
+        own = [step for step in steps if step.is_under(roof)]
+        across = [each.intensity for each in (*points, *own) if each.intensity]  # type: ignore[attr-defined]
+        across += roof.ridge_flops_per_byte.values()
+        span = min(across) / 2, max(across) * 8
+        axes.set(xscale="log", yscale="log", xlim=span, xlabel="intensity (FLOP/byte)")
+        _roofs(axes, roof, span)
+        _points(axes, points)
+        _steps(axes, own)
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
+        _plain_rates(axes, "FLOP/s")
+        axes.xaxis.set_minor_locator(NullLocator())
+        axes.legend(loc="lower right", fontsize=8, handlelength=2)
+        style.set_title(axes, run.origin, roof.title, 64)
+    return figure
+
+
+def hierarchies(measured: Sequence[Measured]) -> Figure:
+    devices = grouped(measured, lambda each: each[1].device_name)
+    figure, panels = style.panels(len(devices))
+    for axes, curves in zip(panels, devices, strict=True):
+        for (run, roof), marker, colour in zip(
+            curves, style.MARKERS, _COLOURS.values(), strict=False
+        ):
+            points = run.points_of(roof, "working_set")
+            sizes, rates = [p.size_bytes for p in points], [p.bytes_per_s for p in points]
+            label = counted(roof.threads, "core") if roof.threads else "GPU"
+            axes.plot(sizes, rates, marker=marker, color=colour, label=label)  # type: ignore[arg-type]
+        run, roof = curves[0]
+        for level, size in roof.cache_bytes.items():
+            axes.axvline(size, **style.IDEAL)
+            top = axes.get_xaxis_transform()
+            axes.text(size, 0.99, f"{level} ", transform=top, ha="right", va="top", color=_GREY)
+        if roof.cache_bytes:
+            axes.plot([], [], label=f"cache sizes, {axes.lines[0].get_label()}", **style.IDEAL)
+        style.size_axis(axes)
+        axes.set(xlabel="working set", ylabel="read bandwidth", ylim=(0, axes.get_ylim()[1] * 1.05))
+        axes.yaxis.set_major_formatter(style.unit("B/s"))
+        axes.legend(loc="center right")
+        style.set_title(axes, run.origin, roof.device_name)
+    return figure
+
+
+def _plain_rates(axes: Axes, unit: str) -> None:
+    axes.yaxis.set_major_formatter(style.unit(unit))
+    axes.yaxis.set_minor_locator(NullLocator())
+    axes.set_ylabel("rate")
+
+
+def _roofs(axes: Axes, roof: Roof, span: tuple[float, float]) -> None:
+    memory = roof.memory_bytes_per_s or 0
+    for name, peak in roof.flops_per_s.items():
+        ridge, colour = peak / memory, _COLOURS.get(name, _GREY)
+        label = f"{name}: {format_flops(peak)}, ridge at {ridge:,.3g}"
+        axes.plot([ridge, span[1]], [peak, peak], color=colour, label=label)
+        axes.plot(ridge, peak, marker="|", markersize=13, markeredgewidth=1.5, color=colour)
+    _slope(axes, roof, span, label=f"memory: {format_bandwidth(memory)}")
+    if sheet := roof.datasheet:
+        for name, peak in sheet.flops_per_s.items():
+            ends = [sheet.ridge(name) or span[0], span[1]]
+            axes.plot(ends, [peak, peak], color=_COLOURS.get(name, _GREY), **_DATASHEET)
+        _slope(axes, sheet, span, label="the datasheet's roofs", **_DATASHEET)
+
+
+def _slope(axes: Axes, ceilings: Ceilings, span: tuple[float, float], **look: Any) -> None:
+    if (memory := ceilings.memory_bytes_per_s) and ceilings.flops_per_s:
+        ends = [span[0], max(ceilings.flops_per_s.values()) / memory]
+        axes.plot(ends, [end * memory for end in ends], color=_GREY, **look)
+
+
+def _points(axes: Axes, points: list[Kernel]) -> None:
+    def plain(point: Kernel) -> bool:
+        return point.test == "matmul" and point.name == "torch"
+
+    for same in grouped(points, lambda point: (point.precision, point.bound, plain(point))):
+        colour = _COLOURS.get(same[0].precision or "", _GREY)
+        axes.scatter(
+            [point.intensity or 0 for point in same],
+            [point.flops_per_s or 0 for point in same],
+            s=28,
+            marker=_BOUNDS.get(same[0].bound or "", "x"),
+            edgecolors=colour,
+            facecolors=colour if plain(same[0]) else "none",
+            zorder=3,
+        )
+    for bound in (each for each in _BOUNDS if any(point.bound == each for point in points)):
+        axes.scatter([], [], s=28, marker=_BOUNDS[bound], color=_GREY, label=f"bound by {bound}")
+    # The plain products of one precision are named, since the others lie in the same order.
+    squares = grouped(filter(plain, points), lambda point: point.precision)
+    for point in squares[0] if squares else ():
+        _name(axes, point, f"{(point.shape or [0])[0]}", (0, -12), "center")
+    for point in points:
+        if point.test == "fusion":
+            _name(axes, point, f"{point.name} chain", (6, -6), "left")
+        elif point.test == "ladder" and point.shape and not point.name.endswith("TMA"):
+            _name(axes, point, f"Triton, {point.name}", (6, -9), "left")
+
+
+def _name(axes: Axes, point: Kernel, text: str, offset: tuple[int, int], align: str) -> None:
+    at = point.intensity or 0, point.flops_per_s or 0
+    axes.annotate(text, at, offset, textcoords="offset points", ha=align, fontsize=7, color=_GREY)
+
+
+def _steps(axes: Axes, steps: list[Step]) -> None:
+    """A step whose intensity is not known is a line across the panel."""
+    for index, same in enumerate(grouped(steps, lambda step: (step.run.workload, step.run.origin))):
+        first = same[0].run
+        colour = _COLOURS.get(first.precision or "", _GREY)
+        label = f"training {first.workload.partition(',')[0][:30]}, {first.origin}"
+        look: dict[str, Any] = {"label": label if index < _NAMED_STEPS else None}
+        rates = [step.flops_per_s for step in same]
+        if all(step.intensity for step in same):
+            look |= {"facecolors": colour if first.origin == "measured" else "white"}
+            across = [step.intensity or 0 for step in same]
+            axes.scatter(across, rates, s=150, marker="*", edgecolors="black", zorder=4, **look)
+        else:
+            axes.hlines(rates, *axes.get_xlim(), color=colour, linewidth=4, alpha=0.3, **look)

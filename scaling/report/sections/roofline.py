@@ -1,0 +1,84 @@
+"""What one device can do at best, and how near to that training comes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from scaling.analysis.grouping import grouped
+from scaling.analysis.roofline import training_precision, typical_roofs
+from scaling.analysis.steps import Step, steps_of
+from scaling.messages import counted
+from scaling.records.base import Record
+from scaling.records.roofline import Roof, Roofline
+from scaling.report import roofline_figure, roofline_text
+from scaling.report.section import Section
+
+_MOST_KINDS = 4
+_GUIDE = (
+    "No work can lie above the roofs. Left of a ridge, work does too little with each byte, and "
+    "memory is its limit; right of it, arithmetic is. Filled marks are torch's square matrix "
+    "products, with N beside them, and hollow ones are the other points in the tables."
+)
+
+
+def section(records: Sequence[Record]) -> Section | None:
+    kinds = typical_roofs(records)
+    if not kinds:
+        return None
+    shown, steps = kinds[:_MOST_KINDS], steps_of(records)
+    figures = {}
+    if roofed := [(run, roof) for run, roof in shown if roof.ridge_flops_per_byte]:
+        figures["roofline"] = roofline_figure.rooflines(roofed, steps)
+    if swept := [(run, roof) for run, roof in shown if run.points_of(roof, "working_set")]:
+        figures["hierarchy"] = roofline_figure.hierarchies(swept)
+    tables = roofline_text.step_tables(records)
+    runs = grouped(kinds, lambda each: id(each[0]))
+    for same in runs:
+        run = same[0][0]
+        *points, ceilings = roofline_text.tables_of(run, [roof for _, roof in same]) or [None]
+        whose = f": {run.workload}" * (len(runs) > 1)
+        tables += [replace(t, title=t.title + whose) for t in (ceilings, *points) if t]
+    sentences = [*_ceilings(*kinds[0]), *_training(steps), *_fusion(*kinds[0])]
+    if len(kinds) > len(shown):
+        sentences.append(f"The figures show {len(shown)} of {len(kinds)} kinds of device.")
+    return Section("One device's ceilings", sentences, figures, tables, _GUIDE * bool(roofed))
+
+
+def _ceilings(run: Roofline, roof: Roof) -> list[str]:
+    if not (figures := roofline_text.in_words(roof)):
+        return []
+    said = f"At best, as {run.origin}, {roof.title} gives {figures}."
+    precision = training_precision(roof)
+    if precision and roof.datasheet and (stated := roof.datasheet.flops_per_s.get(precision)):
+        said += (
+            f" In {precision} that is {roof.flops_per_s[precision] / stated:.0%} of its datasheet."
+        )
+    return [said]
+
+
+def _training(steps: list[Step]) -> list[str]:
+    """Of the fewest ranks, where communication takes least away."""
+    known = [step for step in steps if step.measured_mfu]
+    if not known:
+        return []
+    step = min(known, key=lambda each: (each.run.world_size, -(each.measured_mfu or 0)))
+    return [
+        f"Training ({step.run.workload}) uses {step.measured_mfu:.0%} of the measured "
+        f"{step.run.precision} peak at {counted(step.run.world_size, 'rank')}. That MFU is against "
+        "a measured peak, not a datasheet's."
+    ]
+
+
+def _fusion(run: Roofline, roof: Roof) -> list[str]:
+    times = {  # the large arrays come last
+        point.name: (point.size_bytes, point.time_s, point.launches)
+        for point in run.points_of(roof, "fusion")
+        if not point.wrong
+    }
+    size, eager_s, operations = times.get("eager", (None, None, 0))
+    fused_size, fused_s, _ = times.get("fused", (None, None, 0))
+    if not (eager_s and fused_s and size == fused_size):
+        return []
+    return [
+        f"Fused into one by torch.compile, {operations} element-wise operations on a large array "
+        f"run at {eager_s / fused_s:.1f} times their eager speed."
+    ]
