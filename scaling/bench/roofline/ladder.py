@@ -13,7 +13,8 @@ from scaling.bench.roofline.matmuls import Product, count_wrong, half_precision,
 from scaling.bench.roofline.subject import Call, Subject, Unfit
 
 _SIZE = 8192
-_INTERPRETED_SHAPE = (24, 264, 72)  # small, for the interpreter is slow, and ragged for any tile
+# Small, for the interpreter is slow, and yet of several tiles each way and a ragged edge.
+_INTERPRETED_SHAPE, _INTERPRETED_NAIVE_SHAPE = (136, 264, 72), (76, 40, 12)
 _INTERPRETED_COUNT = 2500
 
 
@@ -78,8 +79,10 @@ def _matmul(subject: Subject, name: str, rung: Rung) -> None:
     if rung.kernel == "with_tma":
         _check_tma(subject)
     size = size_up_to(subject, _SIZE)
-    shape = _INTERPRETED_SHAPE if _interpreted() else (size, size, size)
-    half = "fp16" if _interpreted() else half_precision(subject)  # NumPy has no bf16
+    shape, half = (size, size, size), half_precision(subject)
+    if _interpreted():
+        shape = _INTERPRETED_NAIVE_SHAPE if rung.kernel == "naive" else _INTERPRETED_SHAPE
+        half = "fp16"  # NumPy has no bf16
     product = Product.random(subject, shape, half if rung.half else "fp32")
     if not rung.half:
         product = product._replace(right=product.right.contiguous())

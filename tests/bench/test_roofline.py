@@ -1,0 +1,219 @@
+import json
+import os
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from scaling.bench import modes, roofline
+from scaling.bench.roofline import bandwidth, ladder, matmuls, subject
+from scaling.config.limits import Device
+from scaling.hardware import cpu
+from scaling.records.machine import NumaNode
+from scaling.runtime import world
+from tests.ranks import launch, python
+
+QUICK = ["roofline.seconds=0.001", "roofline.sizes=[32,64]"]
+ROOFS = [*QUICK, "roofline.parts=[matmul,memory]"]
+H100 = "NVIDIA H100 80GB HBM3"
+
+
+def small(rank):
+    subject._LEAST_ARRAY_BYTES = subject._GPU_ARRAY_BYTES = bandwidth._TRANSFER_BYTES = 2**16
+    subject._CACHES_IN_AN_ARRAY, bandwidth._READ_BYTES_A_THREAD = 0, 2**16
+
+
+def points(result, test, **wanted):
+    return [each for each in result["points"] if (wanted | {"test": test}).items() <= each.items()]
+
+
+def reasons(result):
+    return {each["what"]: each["reason"] for each in result["skipped"]}
+
+
+def test_a_cpu_gets_its_roofs_and_what_it_lacks_is_listed(tmp_path):
+    sizes = "roofline.sizes=[32,64,1000000]"
+    run = launch(tmp_path, 1, "roofline", *ROOFS, sizes, plant=small)
+    result, roof = run.ok, run.ok["roofs"][-1]
+    assert (result["kind"], result["fabric"]) == ("roofline", "none")
+    assert (roof["threads"], roof["datasheet"]) == (1, None)
+    products = points(result, "matmul", threads=1, precision="fp32")
+    assert {each["name"] for each in products} >= {"torch", "numpy"}
+    assert roof["flops_per_s"]["fp32"] == max(each["flops_per_s"] for each in products)
+    streams = points(result, "memory", threads=1)
+    assert roof["memory_bytes_per_s"] == max(each["bytes_per_s"] for each in streams)
+    square = points(result, "matmul", precision="fp32", shape=[64] * 3)[0]
+    assert (square["flops"], square["moved_bytes"]) == (2 * 64**3, 3 * 64**2 * 4)
+    assert square["time_s"] == min(square["samples_s"])
+    assert all(each["bound"] and each["wrong"] == 0 for each in points(result, "matmul"))
+    assert points(result, "matmul", name="misaligned", shape=[63] * 3)
+    assert [each["size_bytes"] for each in points(result, "working_set", threads=1)] == [
+        2**power for power in range(13, 17)
+    ]
+    assert len(points(result, "stride")) == 6
+    assert "no instructions" in reasons(result)["matmul in tf32"]
+    assert "does not fit" in reasons(result)["matmul in fp32, 1000000 x 1000000 x 1000000, torch"]
+    assert "Ceilings" in run.stdout
+
+
+def test_a_precision_that_is_asked_for_and_lacking_is_no_failure(tmp_path):
+    result = launch(tmp_path, 1, "roofline", *ROOFS, "precision=fp8", plant=small).ok
+    assert [what for what in reasons(result) if "matmul" in what] == ["matmul in fp8"]
+    assert result["roofs"][0]["flops_per_s"] == {}
+
+
+def test_each_of_several_ranks_measures_its_own_roofs(tmp_path):
+    run = launch(tmp_path, 2, "roofline", *QUICK, plant=small)
+    assert [roof["rank"] for roof in run.ok["roofs"]] == [0, 1]
+    assert all(roof["ridge_flops_per_byte"]["fp32"] for roof in run.ok["roofs"])
+    assert reasons(run.ok)["fusion"] == "only a run of one rank measures it"
+    assert "Every rank, all at once" in run.stdout
+
+
+def bad_arithmetic_on_rank_1(rank):
+    small(rank)
+    real = torch.mm
+    if rank == 1:
+        torch.mm = lambda left, right, out: real(left, right, out=out)[0].add_(5)
+
+
+def test_a_wrong_product_fails_the_run(tmp_path):
+    run = launch(tmp_path, 2, "roofline", *ROOFS, plant=bad_arithmetic_on_rank_1)
+    assert (run.statuses[0], run.result["status"]) == (1, "failed")
+    assert "rank 1 on" in run.result["error"]
+    assert "got a matmul wrong" in run.stdout
+
+
+def two_numa_nodes(rank):
+    small(rank)
+    cores, real = sorted(os.sched_getaffinity(0)), world.discover
+    nodes = [NumaNode(index=0, cores=cores[:1]), NumaNode(index=1, cores=cores[1:])]
+    world.discover = lambda: real().model_copy(update={"numa_nodes": nodes})
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_a_remote_numa_node_is_read_beside_the_local_one(tmp_path):
+    result = launch(tmp_path, 1, "roofline", *ROOFS, plant=two_numa_nodes).ok
+    assert [each["name"] for each in points(result, "numa")] == ["node 0, local", "node 1, remote"]
+
+
+def test_the_fused_chain_gives_the_eager_result(tmp_path):
+    result = launch(tmp_path, 1, "roofline", *QUICK, "roofline.parts=[fusion]", plant=small).ok
+    if "the fused chain" in reasons(result):
+        pytest.skip(reasons(result)["the fused chain"])
+    eager, fused = (points(result, "fusion", name=name)[-1] for name in ("eager", "fused"))
+    assert (fused["wrong"], eager["moved_bytes"]) == (0, 8 * fused["moved_bytes"])
+
+
+def no_compiler(rank):
+    small(rank)
+    torch._inductor.config.cpp.cxx = ("no-such-compiler",)
+
+
+def test_without_a_compiler_the_fused_chain_is_skipped(tmp_path):
+    asked = [*QUICK, "roofline.parts=[fusion,ladder]"]
+    cache = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"), "TRITON_INTERPRET": "0"}
+    result = launch(tmp_path, 1, "roofline", *asked, plant=no_compiler, variables=cache).ok
+    assert "C++ compiler" in reasons(result)["the fused chain"]
+    assert {each["name"] for each in points(result, "fusion")} == {"eager"}
+    assert "the Triton ladder" in reasons(result)
+
+
+def test_the_ladder_is_right_under_the_interpreter(tmp_path):
+    pytest.importorskip("triton.tools.tensor_descriptor")
+    asked = ["device=cpu", *QUICK, "roofline.parts=[ladder]", f"out={tmp_path}"]
+    done = python("-m", "scaling.roofline", *asked, env=os.environ | {"TRITON_INTERPRET": "1"})
+    assert done.returncode == 0, done.stderr
+    rungs = points(json.loads((tmp_path / "result.json").read_text()), "ladder")
+    assert [(each["name"], each["wrong"], each["time_s"]) for each in rungs] == [
+        (name, 0, None) for name in ("vector add", *ladder.RUNGS)
+    ]
+
+
+def test_the_top_rung_compiles_to_an_h100s_tensor_cores(tmp_path, monkeypatch):
+    pytest.importorskip("triton.tools.tensor_descriptor")
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource, compile
+
+    from scaling.bench.roofline import kernels
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    tile = kernels.Tile(*ladder.RUNGS["tensor cores and TMA"].tiles[0])
+    blocks = [(tile.rows, tile.depth), (tile.columns, tile.depth), (tile.rows, tile.columns)]
+    names = kernels._with_tma.arg_names
+    types = [f"tensordesc<bf16{list(block)}>" for block in blocks] + ["constexpr"] * 6
+    sizes = dict(zip(names[3:], [8192, 8192, 8192, *tile[:3]], strict=True))
+    source = ASTSource(kernels._with_tma, dict(zip(names, types, strict=True)), sizes)
+    options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True}
+    built = compile(source, GPUTarget("cuda", 90, 32), options)
+    assert "wgmma.mma_async.sync.aligned.m64n256k16" in built.asm["ptx"]
+    assert "cp.async.bulk.tensor" in built.asm["ptx"]
+    assert built.metadata.shared <= 227 * 1024
+
+
+def test_nan_and_a_misplaced_element_count_as_wrong():
+    expected = torch.tensor([1.0, -2.0, 3.0, 0.0])
+    assert matmuls.count_wrong(expected.bfloat16() * 1.004, expected) == 0
+    assert matmuls.count_wrong(torch.tensor([1.0, 3.0, -2.0, torch.nan]), expected) == 3
+
+
+def a_cpu_that_passes_for_an_h100(rank):
+    """Once the group has started, so that only the roofline takes its GPU branches."""
+    small(rank)
+    real, card = (
+        roofline.measure,
+        SimpleNamespace(name=H100, total_memory=2**30, L2_cache_size=2**14),
+    )
+    torch.cuda.get_device_properties = lambda _: card
+    torch.cuda.mem_get_info = lambda _: (2**30, 2**30)
+    torch.cuda.synchronize = lambda: None
+    matmuls.describe = lambda _: Device(kind="cuda", name=H100, tf32=True, fp8=True)
+    modes.prepared = lambda _, calls: [lambda: [call() for call in calls]]
+
+    def measure(*arguments):
+        world.World.on_gpu = True
+        return real(*arguments)
+
+    roofline.measure = measure
+
+
+def test_a_gpu_gets_its_datasheet_and_the_cpu_beside_it(tmp_path):
+    run = launch(tmp_path, 1, "roofline", *ROOFS, plant=a_cpu_that_passes_for_an_h100)
+    gpu, host = run.ok["roofs"]
+    assert (gpu["device"], host["device"]) == ("cuda", "cpu")
+    assert {"fp32", "tf32", "bf16", "fp16", "int8"} <= set(gpu["flops_per_s"])
+    assert gpu["datasheet"]["flops_per_s"]["bf16"] == 989e12
+    assert points(run.ok, "matmul", name="sustained", precision="bf16", wrong=0)
+    assert points(run.ok, "transfer", name="device to host, pageable")
+    assert "295" in run.stdout.partition("Ceilings")[2]
+
+
+def test_caches_and_cores_of_a_cpu_with_two_threads_a_core(tmp_path):
+    for core in range(4):
+        own = f"{core % 2},{core % 2 + 2}"
+        caches = [
+            (1, "Data", "48K", own),
+            (1, "Instruction", "32K", own),
+            (3, "Unified", "8192K", "0-3"),
+        ]
+        files = {"topology/thread_siblings_list": own}
+        for index, cache in enumerate(caches):
+            names = (
+                f"cache/index{index}/{name}"
+                for name in ("level", "type", "size", "shared_cpu_list")
+            )
+            files |= dict(zip(names, cache, strict=True))
+        for name, value in files.items():
+            (tmp_path / f"cpu{core}" / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / f"cpu{core}" / name).write_text(f"{value}\n")
+    assert cpu.physical([0, 1, 2, 3], tmp_path) == [0, 1]
+    assert cpu.cache_bytes([0, 1, 2], tmp_path) == {"L1": 96 * 1024, "L3": 8 * 2**20}
+    assert (cpu.physical([5, 6], tmp_path), cpu.cache_bytes([5], tmp_path)) == ([5, 6], {})
+
+
+def test_a_containers_limit_and_a_cpus_flags(tmp_path):
+    (tmp_path / "memory.max").write_text("3000\n")
+    (tmp_path / "memory.stat").write_text("anon 1000\nfile 1900\n")
+    assert cpu.free_bytes(tmp_path) == 2000
+    (tmp_path / "cpuinfo").write_text("processor : 0\nFeatures\t: fp asimd asimddp bf16\n")
+    assert cpu.precisions(tmp_path / "cpuinfo") == {"fp32", "bf16", "int8"}

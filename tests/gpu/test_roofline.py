@@ -1,0 +1,52 @@
+import pytest
+import torch
+
+from scaling.bench.roofline.ladder import RUNGS
+from tests.bench.test_roofline import points, reasons
+from tests.gpu.test_nccl import on_gpu
+
+pytestmark = pytest.mark.gpu
+
+QUICK = ["roofline.seconds=0.02", "roofline.sizes=[64,4096]"]
+
+
+def test_every_precision_is_right_and_no_roof_passes_the_datasheet(tmp_path):
+    result = on_gpu(tmp_path, 1, "roofline", *QUICK, "roofline.parts=[matmul,memory]").ok
+    gpu, host = result["roofs"]
+    assert (gpu["device"], host["device"]) == ("cuda", "cpu")
+    if torch.cuda.get_device_capability() >= (8, 9):
+        assert set(gpu["flops_per_s"]) == {"fp32", "tf32", "bf16", "fp16", "fp8", "int8"}
+        assert "matmul in fp8, 4095 x 4095 x 4095, misaligned" in reasons(result)
+    assert {each["wrong"] for each in points(result, "matmul")} == {0}
+    assert len(points(result, "transfer")) == 4
+    assert points(result, "launch", name="in a CUDA graph")
+    if sheet := gpu["datasheet"]:
+        assert gpu["memory_bytes_per_s"] < 1.05 * sheet["memory_bytes_per_s"]
+        for precision, peak in sheet["flops_per_s"].items():
+            assert gpu["flops_per_s"][precision] < 1.2 * peak  # some cards boost past their rating
+
+
+def test_a_size_that_does_not_fit_is_skipped(tmp_path):
+    asked = ["roofline.sizes=[64,1000000]", "roofline.parts=[matmul]", "precision=fp16"]
+    result = on_gpu(tmp_path, 1, "roofline", *QUICK, *asked).ok
+    assert "does not fit" in reasons(result)["matmul in fp16, 1000000 x 1000000 x 1000000, torch"]
+
+
+@pytest.mark.parametrize("size", [1000, 2048])
+def test_the_ladder_and_the_fused_chain_are_right(tmp_path, size):
+    pytest.importorskip("triton")
+    asked = [f"roofline.sizes=[{size}]", "roofline.parts=[fusion,ladder]"]
+    result = on_gpu(tmp_path, 1, "roofline", *QUICK, *asked).ok
+    assert all(reason.startswith("it needs") for reason in reasons(result).values())
+    rungs = points(result, "ladder")
+    assert [each["name"] for each in rungs][:4] == ["vector add", *RUNGS][:4]
+    assert all(each["wrong"] == 0 and each["time_s"] and each["torch_time_s"] for each in rungs)
+    assert [each["wrong"] for each in points(result, "fusion", name="fused")] == [0, 0]
+
+
+def test_two_ranks_measure_a_roof_each(tmp_path):
+    result = on_gpu(tmp_path, 2, "roofline", *QUICK).ok
+    assert [(roof["rank"], roof["device"]) for roof in result["roofs"]] == [
+        (0, "cuda"),
+        (1, "cuda"),
+    ]
