@@ -5,14 +5,14 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullLocator
+from matplotlib.ticker import FuncFormatter
 
 from scaling.analysis.grouping import grouped
 from scaling.analysis.steps import Step
-from scaling.messages import counted
 from scaling.records.roofline import Ceilings, Kernel, Roof, Roofline
 from scaling.records.units import format_bandwidth, format_flops
 from scaling.report import style
+from scaling.report.roofline_text import where
 
 Measured = tuple[Roofline, Roof]
 
@@ -31,16 +31,17 @@ def rooflines(measured: Sequence[Measured], steps: Sequence[Step]) -> Figure:
     for axes, (run, roof) in zip(panels, measured, strict=True):
         points = [p for p in run.points if p.place == roof.place and p.bound and not p.wrong]
         own = [step for step in steps if step.is_under(roof)]
-        across = [each.intensity for each in (*points, *own) if each.intensity]  # type: ignore[attr-defined]
-        across += roof.ridge_flops_per_byte.values()
+        known = [point.intensity for point in points] + [step.intensity for step in own]
+        across = [*filter(None, known), *roof.ridge_flops_per_byte.values()]
         span = min(across) / 2, max(across) * 8
-        axes.set(xscale="log", yscale="log", xlim=span, xlabel="intensity (FLOP/byte)")
+        axes.set(xscale="log", yscale="log", xlim=span)
+        axes.set(xlabel="arithmetic intensity (FLOP/byte)", ylabel="compute rate")
         _roofs(axes, roof, span)
         _points(axes, points)
         _steps(axes, own)
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
-        _plain_rates(axes, "FLOP/s")
-        axes.xaxis.set_minor_locator(NullLocator())
+        axes.yaxis.set_major_formatter(style.unit("FLOP/s"))
+        axes.minorticks_off()
         axes.legend(loc="lower right", fontsize=8, handlelength=2)
         style.set_title(axes, run.origin, roof.title, 64)
     return figure
@@ -54,35 +55,28 @@ def hierarchies(measured: Sequence[Measured]) -> Figure:
             curves, style.MARKERS, _COLOURS.values(), strict=False
         ):
             points = run.points_of(roof, "working_set")
-            sizes, rates = [p.size_bytes for p in points], [p.bytes_per_s for p in points]
-            label = counted(roof.threads, "core") if roof.threads else "GPU"
-            axes.plot(sizes, rates, marker=marker, color=colour, label=label)  # type: ignore[arg-type]
+            sizes, rates = [p.size_bytes or 0 for p in points], [p.bytes_per_s or 0 for p in points]
+            axes.plot(sizes, rates, marker=marker, color=colour, label=where(roof))
         run, roof = curves[0]
         for level, size in roof.cache_bytes.items():
             axes.axvline(size, **style.IDEAL)
             top = axes.get_xaxis_transform()
             axes.text(size, 0.99, f"{level} ", transform=top, ha="right", va="top", color=_GREY)
         if roof.cache_bytes:
-            axes.plot([], [], label=f"cache sizes, {axes.lines[0].get_label()}", **style.IDEAL)
+            axes.plot([], [], label=f"cache sizes, {where(roof)}", **style.IDEAL)
         style.size_axis(axes)
         axes.set(xlabel="working set", ylabel="read bandwidth", ylim=(0, axes.get_ylim()[1] * 1.05))
         axes.yaxis.set_major_formatter(style.unit("B/s"))
-        axes.legend(loc="center right")
+        axes.legend(loc="best", frameon=True, framealpha=1, edgecolor="white")
         style.set_title(axes, run.origin, roof.device_name)
     return figure
-
-
-def _plain_rates(axes: Axes, unit: str) -> None:
-    axes.yaxis.set_major_formatter(style.unit(unit))
-    axes.yaxis.set_minor_locator(NullLocator())
-    axes.set_ylabel("rate")
 
 
 def _roofs(axes: Axes, roof: Roof, span: tuple[float, float]) -> None:
     memory = roof.memory_bytes_per_s or 0
     for name, peak in roof.flops_per_s.items():
         ridge, colour = peak / memory, _COLOURS.get(name, _GREY)
-        label = f"{name}: {format_flops(peak)}, ridge at {ridge:,.3g}"
+        label = f"{name}: {format_flops(peak)}, ridge at {ridge:,.{0 if ridge > 20 else 1}f}"
         axes.plot([ridge, span[1]], [peak, peak], color=colour, label=label)
         axes.plot(ridge, peak, marker="|", markersize=13, markeredgewidth=1.5, color=colour)
     _slope(axes, roof, span, label=f"memory: {format_bandwidth(memory)}")
@@ -116,15 +110,17 @@ def _points(axes: Axes, points: list[Kernel]) -> None:
         )
     for bound in (each for each in _BOUNDS if any(point.bound == each for point in points)):
         axes.scatter([], [], s=28, marker=_BOUNDS[bound], color=_GREY, label=f"bound by {bound}")
+    hollow: dict[str, Any] = {"facecolors": "none", "edgecolors": _GREY}
+    axes.scatter([], [], s=28, label="hollow: not torch's square matmul", **hollow)
     # The plain products of one precision are named, since the others lie in the same order.
     squares = grouped(filter(plain, points), lambda point: point.precision)
     for point in squares[0] if squares else ():
-        _name(axes, point, f"{(point.shape or [0])[0]}", (0, -12), "center")
+        _name(axes, point, f"{(point.shape or [0])[0]}", (0, 5), "center")
     for point in points:
         if point.test == "fusion":
             _name(axes, point, f"{point.name} chain", (6, -6), "left")
         elif point.test == "ladder" and point.shape and not point.name.endswith("TMA"):
-            _name(axes, point, f"Triton, {point.name}", (6, -9), "left")
+            _name(axes, point, f"Triton, {point.name}", (6, -7), "left")
 
 
 def _name(axes: Axes, point: Kernel, text: str, offset: tuple[int, int], align: str) -> None:

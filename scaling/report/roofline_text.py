@@ -15,11 +15,19 @@ _BANDWIDTHS = {"memory": "main memory", "stride": "strided read", "numa": "NUMA 
 _BANDWIDTHS |= {"transfer": "transfer"}
 
 
-def tables_of(run: Roofline, roofs: Sequence[Roof] | None = None) -> list[Table]:
-    """The points of one device of each kind, or of `roofs`, and last the ceilings."""
-    roofs = roofs or [roof for _, roof in typical_roofs([run])]
-    parts = [_matmuls, _bandwidths, _working_sets, _launches, _ladder, _skipped, _ranks, _ceilings]
+def tables_of(run: Roofline) -> list[Table]:
+    """Of one device of each kind. The ceilings come last, where a terminal stops."""
+    roofs = [roof for _, roof in typical_roofs([run])]
+    return point_tables(run, roofs) + ceiling_tables(run, roofs)
+
+
+def point_tables(run: Roofline, roofs: Sequence[Roof]) -> list[Table]:
+    parts = [_matmuls, _bandwidths, _working_sets, _launches, _ladder, _skipped]
     return [table for part in parts if (table := part(run, roofs)).rows]
+
+
+def ceiling_tables(run: Roofline, roofs: Sequence[Roof]) -> list[Table]:
+    return [table for table in (_ranks(run, roofs), _ceilings(run, roofs)) if table.rows]
 
 
 def step_tables(records: Sequence[Record]) -> list[Table]:
@@ -52,7 +60,7 @@ def in_words(roof: Roof) -> str:
     return ", ".join(peaks + ([f"{format_bandwidth(memory)} from memory"] if memory else []))
 
 
-def _on(placed: Placed) -> str:
+def where(placed: Placed) -> str:
     return counted(placed.threads, "core") if placed.threads else "GPU"
 
 
@@ -84,7 +92,7 @@ def _shape(point: Kernel) -> str:
 def _matmuls(run: Roofline, roofs: Sequence[Roof]) -> Table:
     rows = [
         [
-            *(_on(point), point.precision or "", point.name, _shape(point), _time(point.time_s)),
+            *(where(point), point.precision or "", point.name, _shape(point), _time(point.time_s)),
             "WRONG" if point.wrong else _flops(point.flops_per_s),
             _share(point.flops_per_s, roof.flops_per_s.get(point.precision or "")),
             *(cell(point.intensity, ",.1f"), point.bound or UNKNOWN),
@@ -98,7 +106,7 @@ def _matmuls(run: Roofline, roofs: Sequence[Roof]) -> Table:
 
 def _bandwidths(run: Roofline, roofs: Sequence[Roof]) -> Table:
     rows = [
-        [_on(point), _BANDWIDTHS[point.test], point.name, _bandwidth(point.bytes_per_s)]
+        [where(point), _BANDWIDTHS[point.test], point.name, _bandwidth(point.bytes_per_s)]
         for point in _points(run, roofs, *_BANDWIDTHS)
     ]
     notes = ["Only the bytes that were asked for count, read and written."]
@@ -116,14 +124,14 @@ def _working_sets(run: Roofline, roofs: Sequence[Roof]) -> Table:
         [format_size(size), *(text for r in roofs for text in cells.get((size, r.place), ["", ""]))]
         for size in sorted({size for size, _ in cells})
     ]
-    headers = ["working set", *(text for roof in roofs for text in (_on(roof), "fits in"))]
+    headers = ["working set", *(text for roof in roofs for text in (where(roof), "fits in"))]
     return Table("Reading the same data again and again", headers, rows, left=0)
 
 
 def _launches(run: Roofline, roofs: Sequence[Roof]) -> Table:
     rows = [
         [
-            _on(point),
+            where(point),
             "one element" if point.test == "launch" else f"chain on {format_size(size)}",
             point.name,
             str(point.launches),
@@ -161,7 +169,7 @@ def _ladder(run: Roofline, roofs: Sequence[Roof]) -> Table:
 
 def _skipped(run: Roofline, roofs: Sequence[Roof]) -> Table:
     rows = [
-        [", ".join(dict.fromkeys(map(_on, same))), same[0].what, same[0].reason]
+        [", ".join(dict.fromkeys(map(where, same))), same[0].what, same[0].reason]
         for same in grouped(run.skipped, lambda each: (each.what, each.reason))
     ]
     return Table("Skipped", ["on", "what", "why"], rows, left=3)

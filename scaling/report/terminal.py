@@ -7,7 +7,14 @@ from scaling.records.mig import Mig
 from scaling.records.roofline import Roofline
 from scaling.records.runs import Collective, Run, Train
 from scaling.records.units import format_bandwidth
-from scaling.report import links_text, mig_text, roofline_text, sweep_text, train_text
+from scaling.report import (
+    links_text,
+    mig_text,
+    prediction_text,
+    roofline_text,
+    sweep_text,
+    train_text,
+)
 from scaling.report.console import cell, plain, print_lines, some
 from scaling.report.machine_text import provenance
 from scaling.report.trace_text import trace_facts
@@ -59,7 +66,9 @@ def _opening(run: Run) -> list[str]:
 
 
 def _rows(run: Run) -> list[str]:
-    return sweep_text.rows_of(run) if isinstance(run, Collective) else []
+    if not isinstance(run, Collective):
+        return []
+    return (prediction_text if run.origin == "predicted" else sweep_text).rows_of(run)
 
 
 def _closing(run: Run) -> list[str]:
@@ -75,6 +84,7 @@ def _closing(run: Run) -> list[str]:
         lines += links_text.lines_of(run)
     if run.oversubscribed and not run.emulation:
         lines.append("note: more ranks than cores, so these times show the shortage of cores")
+    lines += prediction_text.basis_of(run)
     lines += some([f"warning: {warning}" for warning in run.warnings])
     if run.status != "ok":
         lines.append(f"{run.status}: {run.error or 'the run has not ended, or was killed'}")

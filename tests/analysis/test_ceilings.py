@@ -144,6 +144,7 @@ def test_the_report_draws_roofs_bounds_and_training(tmp_path):
     assert axes.get_legend_handles_labels()[1] == [
         *("bf16: 780 TFLOP/s, ridge at 260", "memory: 3 TB/s", "the datasheet's roofs"),
         *("bound by compute", "bound by memory", "bound by launch"),
+        "hollow: not torch's square matmul",
         *("training toy, measured", "training convolutions, measured"),
     ]
     folder = made_up.saved(tmp_path / "in", records[0])

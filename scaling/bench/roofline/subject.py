@@ -42,6 +42,7 @@ class Subject:
 
     def sample(self, call: Call, calls: int = 1) -> float:
         """The seconds a call, of so many back to back."""
+        self.world.pulse.tick()
         timer = timer_for(self.device)
         timer.mark()
         for _ in range(calls):
@@ -81,6 +82,7 @@ class Subject:
     @contextmanager
     def trying(self, what: str, *refusals: type[Exception]) -> Iterator[None]:
         """Lists `what` as skipped if it does not fit, or if the block raises one of `refusals`."""
+        self.world.pulse.begin(f"measuring {what}")
         try:
             yield
         except Exception as error:

@@ -10,6 +10,7 @@ from scaling.messages import counted
 from scaling.records.base import Record
 from scaling.records.roofline import Roof, Roofline
 from scaling.report import roofline_figure, roofline_text
+from scaling.report.console import Table
 from scaling.report.section import Section
 
 _MOST_KINDS = 4
@@ -30,17 +31,22 @@ def section(records: Sequence[Record]) -> Section | None:
         figures["roofline"] = roofline_figure.rooflines(roofed, steps)
     if swept := [(run, roof) for run, roof in shown if run.points_of(roof, "working_set")]:
         figures["hierarchy"] = roofline_figure.hierarchies(swept)
-    tables = roofline_text.step_tables(records)
-    runs = grouped(kinds, lambda each: id(each[0]))
-    for same in runs:
-        run = same[0][0]
-        *points, ceilings = roofline_text.tables_of(run, [roof for _, roof in same]) or [None]
+    tables, details = roofline_text.step_tables(records), []
+    for same in (runs := grouped(kinds, lambda each: id(each[0]))):
+        run, roofs = same[0][0], [roof for _, roof in same]
         whose = f": {run.workload}" * (len(runs) > 1)
-        tables += [replace(t, title=t.title + whose) for t in (ceilings, *points) if t]
-    sentences = [*_ceilings(*kinds[0]), *_training(steps), *_fusion(*kinds[0])]
+        tables += _titled(roofline_text.ceiling_tables(run, roofs), whose)
+        details += _titled(roofline_text.point_tables(run, roofs), whose)
+    opening = [*_ceilings(*kinds[0]), *_training(steps)]
+    sentences = opening + _fusion(*kinds[0])
     if len(kinds) > len(shown):
         sentences.append(f"The figures show {len(shown)} of {len(kinds)} kinds of device.")
-    return Section("One device's ceilings", sentences, figures, tables, _GUIDE * bool(roofed))
+    guide, title = _GUIDE * bool(roofed), "One device's ceilings"
+    return Section(title, sentences, figures, tables, guide, " ".join(opening), details=details)
+
+
+def _titled(tables: list[Table], suffix: str) -> list[Table]:
+    return [replace(table, title=table.title + suffix) for table in tables]
 
 
 def _ceilings(run: Roofline, roof: Roof) -> list[str]:
