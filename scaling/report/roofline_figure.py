@@ -25,9 +25,9 @@ _NAMED_STEPS = 3
 
 
 def rooflines(measured: Sequence[Measured], steps: Sequence[Step]) -> Figure:
-    figure, panels = style.panels(len(measured))
-    width, height = figure.get_size_inches()
-    figure.set_size_inches(1.3 * width, 1.3 * height)  # a panel has many points to tell apart
+    figure, panels = style.panels(
+        len(measured), 5.4, columns=1
+    )  # each has many points to tell apart
     for axes, (run, roof) in zip(panels, measured, strict=True):
         points = [p for p in run.points if p.place == roof.place and p.bound and not p.wrong]
         own = [step for step in steps if step.is_under(roof)]
@@ -43,7 +43,7 @@ def rooflines(measured: Sequence[Measured], steps: Sequence[Step]) -> Figure:
         axes.yaxis.set_major_formatter(style.unit("FLOP/s"))
         axes.minorticks_off()
         axes.legend(loc="lower right", fontsize=8, handlelength=2)
-        style.set_title(axes, run.origin, roof.title, 64)
+        style.set_title(axes, run.origin, roof.title)
     return figure
 
 

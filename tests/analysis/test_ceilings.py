@@ -157,4 +157,4 @@ def test_a_run_that_was_cut_off_shows_what_it_has():
     roof.memory_bytes_per_s, roof.ridge_flops_per_byte = None, {}
     found = section([roofline((roof, points), status="partial")])
     assert (found.figures, found.tables[0].title) == ({}, "Ceilings")
-    assert section([roofline(status="partial")]) is None
+    assert section([roofline(status="partial", world_size=1)]) is None

@@ -9,7 +9,7 @@ from scaling.analysis.steps import Step, steps_of
 from scaling.messages import counted
 from scaling.records.base import Record
 from scaling.records.roofline import Roof, Roofline
-from scaling.report import roofline_figure, roofline_text
+from scaling.report import roofline_figure, roofline_text, style
 from scaling.report.console import Table
 from scaling.report.section import Section
 
@@ -25,12 +25,12 @@ def section(records: Sequence[Record]) -> Section | None:
     kinds = typical_roofs(records)
     if not kinds:
         return None
-    shown, steps = kinds[:_MOST_KINDS], steps_of(records)
-    figures = {}
-    if roofed := [(run, roof) for run, roof in shown if roof.ridge_flops_per_byte]:
-        figures["roofline"] = roofline_figure.rooflines(roofed, steps)
-    if swept := [(run, roof) for run, roof in shown if run.points_of(roof, "working_set")]:
-        figures["hierarchy"] = roofline_figure.hierarchies(swept)
+    steps, figures = steps_of(records), {}
+    if roofed := [(run, roof) for run, roof in kinds if roof.ridge_flops_per_byte]:
+        figures["roofline"] = roofline_figure.rooflines(roofed[:_MOST_KINDS], steps)
+        style.say_left_out(figures["roofline"], len(roofed), "the first kinds of device")
+    if swept := [(run, roof) for run, roof in kinds if run.points_of(roof, "working_set")]:
+        figures["hierarchy"] = roofline_figure.hierarchies(swept[:_MOST_KINDS])
     tables, details = roofline_text.step_tables(records), []
     for same in (runs := grouped(kinds, lambda each: id(each[0]))):
         run, roofs = same[0][0], [roof for _, roof in same]
@@ -39,8 +39,6 @@ def section(records: Sequence[Record]) -> Section | None:
         details += _titled(roofline_text.point_tables(run, roofs), whose)
     opening = [*_ceilings(*kinds[0]), *_training(steps)]
     sentences = opening + _fusion(*kinds[0])
-    if len(kinds) > len(shown):
-        sentences.append(f"The figures show {len(shown)} of {len(kinds)} kinds of device.")
     guide, title = _GUIDE * bool(roofed), "One device's ceilings"
     return Section(title, sentences, figures, tables, guide, " ".join(opening), details=details)
 
