@@ -7,7 +7,7 @@ root=$(cd "$(dirname "$0")/.." && pwd)
 # The one task of a node takes all that the job has there, whatever tasks the job was shaped for.
 cpus=$(tr , '\n' <<<"$SLURM_JOB_CPUS_PER_NODE" | cut -d'(' -f1 | sort -n | head -1)
 unset SLURM_{NTASKS,NPROCS,CPUS_PER_TASK,TRES_PER_TASK,CPUS_PER_GPU} "${!SLURM_CPU_BIND@}"
-unset SLURM_{GPUS,GPUS_PER_NODE,GPUS_PER_TASK,NTASKS_PER_GPU,GRES}
+unset SLURM_{GPUS,GPUS_PER_NODE,GPUS_PER_TASK,NTASKS_PER_GPU,GRES,GPU_BIND,TRES_BIND}
 step=(srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --cpus-per-task="$cpus"
   --kill-on-bad-exit=1 --export=ALL)
 while [[ ${1:-} == --* ]]; do

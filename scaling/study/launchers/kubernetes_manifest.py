@@ -67,6 +67,8 @@ def objects_for(run: PlannedRun, on_gpus: bool) -> list[Object]:
         "PET_MASTER_ADDR": f"{name}-0.{name}",
         "SCALING_GPUS_GRANTED": "yes" if on_gpus else "",
     }
+    if not on_gpus:  # the image says `all`, which shows a pod that asked for no GPU its node's
+        variables["NVIDIA_VISIBLE_DEVICES"] = "void"
     container["env"] = [each for each in container["env"] if each["name"] not in variables]
     container["env"] += [{"name": key, "value": _literal(variables[key])} for key in variables]
     _size(job, run, on_gpus)

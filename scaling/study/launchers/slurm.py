@@ -21,9 +21,11 @@ from scaling.study.launchers.process import Command, outlast
 _JOB_ID = "slurm-job.txt"  # Slurm forgets a job minutes after it ends
 _STALE_S = 65
 _ENDED = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT"
-# Reasons for which Slurm accepts a job and then keeps it pending for ever.
+# Reasons for which Slurm accepts a job and then keeps it pending for ever. Not InvalidAccount:
+# sbatch refuses a bad account, and the controller also says so when it cannot load the accounts.
 _HOPELESS = re.compile(
-    r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|Invalid(Account|QOS)"
+    r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|InvalidQOS|MaxMemPerLimit"
+    r"|DependencyNeverSatisfied|ReservationDeleted"
     r"|(Account|QOS)NotAllowed|(Assoc|QOS)(Max\w+Per(Job|Node)|Min)\w*"
 )
 
@@ -109,7 +111,7 @@ class Batch(cluster.Submitted):
         return None
 
     def cancel(self) -> None:
-        call(["scancel", f"--user={os.getuid()}", f"--name={self.name}"])
+        _unfiltered(["scancel", f"--user={os.getuid()}", f"--name={self.name}"])
         (self._folder / _JOB_ID).unlink(missing_ok=True)
         while self.queued():
             time.sleep(0.5)
@@ -128,8 +130,15 @@ class Batch(cluster.Submitted):
 
     def _listed(self) -> list[list[str]]:
         own = [f"--user={os.getuid()}", f"--name={self.name}"]
-        listed = call(["squeue", "--noheader", "--all", "--states=all", *own, "--format=%A|%T|%r"])
+        every = ["--noheader", "--all", "--states=all"]
+        listed = _unfiltered(["squeue", *every, *own, "--format=%A|%T|%r"])
         return [line.split("|", 2) for line in listed.splitlines()]
+
+
+def _unfiltered(command: list[str]) -> str:
+    """A user's SQUEUE_PARTITION would hide our job, and their SCANCEL_ACCOUNT would spare it."""
+    own = f"{command[0].upper()}_"
+    return call(command, env={k: v for k, v in os.environ.items() if not k.startswith(own)})
 
 
 def _await_result(folder: Path) -> None:
@@ -182,7 +191,7 @@ def _offered(partition: str | None) -> Offer:
     """The commonest kind of GPU node in the partition."""
     call(["sbatch", "--version"])  # of the commands that may be missing, the one to name
     partition = partition or os.environ.get("SBATCH_PARTITION")
-    listed = call(["sinfo", "--noheader", "--all", "--Node", "--format=%P|%G"])
+    listed = _unfiltered(["sinfo", "--noheader", "--all", "--Node", "--format=%P|%G"])
     rows = [line.split("|") for line in listed.splitlines()]
     gpus = [
         _gpus_in(resources)
