@@ -65,13 +65,15 @@ class Heart:
         return None
 
     def inquest(self, account: Account, interim: Callable[[str], None]) -> Verdict:
-        """`interim` gets a first cause if the roll call drags on: a launcher may cut it short."""
+        """`interim` gets a first cause if the roll call drags on: a launcher may cut it short
+        once a rank has died, or it has sent a signal."""
         append(self._store, "accounts", account.model_dump())
         if self._store.add("alarm", 1) == 1:
-            if not self._all_answer(_INTERIM_S):
+            hurried = account.signal or account.error
+            if hurried and not self._all_answer(_INTERIM_S):
                 roll = self._roll()
                 interim(cause_of(roll, self._timeout_s, name_absent=len(roll.absent()) == 1))
-                self._all_answer(ROLL_CALL_S - _INTERIM_S)
+            self._all_answer(ROLL_CALL_S)
             roll = self._roll()
             speaker = min(each.rank for each in roll.accounts)
             self._store.set("verdict", json.dumps([cause_of(roll, self._timeout_s), speaker]))

@@ -28,7 +28,7 @@ from scaling.runtime.pulse import Pulse
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _BEATS = 8  # in a `timeout`
 _LISTEN_S = 1.0  # for the alarm; less than a roll call takes
-_INQUEST_S = ROLL_CALL_S + 2
+_INQUEST_S = ROLL_CALL_S + 3
 _ENDING_S = 60
 
 

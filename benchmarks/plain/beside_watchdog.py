@@ -1,0 +1,33 @@
+"""Prints the share of a core that the watchdog's threads take while small all-reduces run."""
+
+import os
+import sys
+import threading
+import time
+
+import torch
+import torch.distributed as dist
+
+from scaling.config.compose import load_settings
+from scaling.keeping import Keeper
+from scaling.runtime.control import connect
+from scaling.runtime.launch import identify
+from scaling.runtime.watchdog import Watchdog
+from scaling.runtime.world import World
+
+settings, launch = load_settings(["device=cpu", f"timeout={sys.argv[1]}"]), identify(os.environ)
+world = World(launch, settings.timeout)
+before = set(threading.enumerate())
+watchdog = Watchdog(launch, settings.timeout, world.pulse, Keeper(launch, settings, None))
+watchdog.join(connect(launch, world.timeout, "watchdogs"))
+clocks = [time.pthread_getcpuclockid(each.ident) for each in set(threading.enumerate()) - before]
+world.meet(settings)
+world.start(settings, None)
+
+tensor, began, used_s = torch.zeros(16), time.monotonic(), sum(map(time.clock_gettime, clocks))
+while world.control.agree(time.monotonic() - began, max) < 16:
+    for _ in range(200):
+        dist.all_reduce(tensor)
+if world.rank == 0:
+    print((sum(map(time.clock_gettime, clocks)) - used_s) / (time.monotonic() - began))
+world.close(watchdog.stop)

@@ -1,0 +1,124 @@
+"""Faults in a study. Where a rank's work does not matter, a few lines of Python stand in for it."""
+
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from types import SimpleNamespace
+
+import psutil
+import pytest
+from click.testing import CliRunner
+
+from scaling.cli import main
+from scaling.errors import UsageError
+from scaling.files import FULL_DISK
+from scaling.records import storage
+from scaling.study.launchers.process import Process
+from scaling.study.plan import make_plan
+from scaling.study.runner import alone_in, execute, finished, folder_of, run_study
+from tests.ranks import needs_namespaces, wait_until
+from tests.test_faults import alive
+
+ONE_RUN = ["experiment=collectives", "device=cpu", "study.repeats=1"]
+
+
+def plan_of(out, script, *overrides, job=Process):
+    plan = make_plan([*ONE_RUN, "study.ranks=[1]", f"out={out}", *overrides])
+    launcher = SimpleNamespace(
+        device=plan.runs[0].launcher.device,
+        find=lambda run, folder: None,
+        start=lambda run, folder: job(["-c", f"import os, signal, time\n{script}"], run, folder),
+    )
+    plan.runs = [replace(run, launcher=launcher) for run in plan.runs]
+    return plan
+
+
+def test_a_second_study_is_refused_while_the_first_writes(tmp_path):
+    with alone_in(tmp_path):
+        second = CliRunner().invoke(main, ["study", *ONE_RUN, f"out={tmp_path}"])
+    assert second.exit_code == 2
+    assert "another study is writing" in second.stderr
+    assert not (tmp_path / "plan.json").exists()
+
+
+def test_a_run_that_is_killed_leaves_no_orphan(tmp_path):
+    script = f"""
+if child := os.fork():
+    open({str(tmp_path / "pid")!r}, "w").write(str(child))
+    os.kill(os.getpid(), signal.SIGKILL)
+os.setsid()  # as torchrun's ranks do
+time.sleep(600)"""
+    (result,) = run_study(plan_of(tmp_path, script))
+    assert "killed by SIGKILL, perhaps for lack of memory" in result.error
+    wait_until(lambda: not alive([int((tmp_path / "pid").read_text())]))
+
+
+def test_a_lone_rank_that_freezes_is_named(tmp_path):
+    (result,) = run_study(plan_of(tmp_path, "os.kill(os.getpid(), signal.SIGSTOP)", "timeout=0.1"))
+    assert (result.status, result.error[:23]) == ("failed", "no word from rank 0 on ")
+
+
+def test_a_second_sigterm_does_not_cut_the_cancelling_short(tmp_path):
+    cancelled = []
+
+    class Signalled(Process):
+        def poll(self):
+            signal.raise_signal(signal.SIGTERM)
+
+        def cancel(self):
+            signal.raise_signal(signal.SIGTERM)
+            super().cancel()
+            cancelled.append(super().poll())
+
+    plan = plan_of(tmp_path, "time.sleep(600)", job=Signalled)
+    with pytest.raises(KeyboardInterrupt):
+        run_study(plan)
+    assert cancelled == [f"exit status {128 + signal.SIGTERM}"]
+    assert not finished(folder_of(plan, plan.runs[0]))
+
+
+def test_a_run_that_found_the_disk_full_stops_the_study_and_is_taken_again(tmp_path):
+    plan = plan_of(tmp_path, f"exit('error: rank 0 on box {FULL_DISK}')")
+    with pytest.raises(UsageError, match="disk full: make room"):
+        run_study(plan)
+    (result,) = run_study(plan_of(tmp_path, "exit(7)"))
+    assert "exit status 7" in result.error
+
+
+@needs_namespaces
+def test_a_study_starts_nothing_on_a_full_disk(tmp_path):
+    script = 'mount -t tmpfs -o size=32k none "$0"; exec "$@"'
+    study = [sys.executable, "-m", "scaling", "study", *ONE_RUN, "emulate.gpu=h100"]
+    command = ["unshare", "-Urm", "sh", "-c", script, tmp_path, *study, f"out={tmp_path}"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 2
+    assert "(No space left on device): make room" in done.stderr
+
+
+@needs_namespaces
+def test_a_link_that_is_cut_in_mid_run(tmp_path):
+    cluster = ["emulate.rate=100mbit", "study.ranks=[3]", "study.ranks_per_node=1", "timeout=5"]
+    endless = ["sizes.min=1K", "sizes.max=1G", "sampling.seconds=0.2"]
+    plan = make_plan([*ONE_RUN, *cluster, *endless, f"out={tmp_path}"])
+    folder = folder_of(plan, plan.runs[0])
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(execute, plan.runs[0], folder)
+        path = folder / "result.json"
+        wait_until(lambda: path.exists() and storage.load(path)[0].points)
+        below = psutil.Process().children(recursive=True)
+        ours = [each for each in below if alive([each.pid]) and f"{folder}" in f"{each.cmdline()}"]
+        last = next(each for each in ours if _inside(each, "uname", "-n") == "node2\n")
+        _inside(last, "ip", "link", "set", "eth0", "down")
+    result = running.result()
+    assert result.error.startswith("no word from rank 2 on node2 within timeout=5 s, while timing")
+    assert result.points
+    wait_until(lambda: not alive([each.pid for each in ours]))  # and the namespaces go with them
+
+
+def _inside(process, *command):
+    enter = ["nsenter", f"--target={process.pid}", "-U", "-n", "-u", "--preserve-credentials"]
+    path = {"PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"}
+    return subprocess.run([*enter, *command], capture_output=True, text=True, env=path).stdout
