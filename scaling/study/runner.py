@@ -17,7 +17,7 @@ from scaling.records.secrets import withheld
 from scaling.study.launchers.base import LOG, PlannedRun
 from scaling.study.plan import PLAN, Plan
 from scaling.study.progress import Progress
-from scaling.study.stopping import stoppable
+from scaling.study.stopping import signals_as_interrupts
 
 # Written once the study has seen a run end. A run that failed without it may only have been
 # caught in the study's own death, and is started again.
@@ -87,7 +87,7 @@ def alone_in(out: Path) -> Iterator[None]:
         lock = FileLock(out / ".lock").acquire(timeout=0)
     except Timeout:
         raise UsageError(f"another study is writing to {out}: wait, or give another out") from None
-    with lock, stoppable():
+    with lock, signals_as_interrupts():
         yield
 
 

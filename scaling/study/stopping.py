@@ -10,7 +10,7 @@ _ECHO_S = 5  # schedulers send several, which must not cut short the cancelling 
 
 
 @contextmanager
-def stoppable() -> Iterator[None]:
+def signals_as_interrupts() -> Iterator[None]:
     """Each of them raises KeyboardInterrupt."""
     raised_at = -math.inf
 
