@@ -1,6 +1,7 @@
 """Predictions from curves and tables against the true results, all through `scaling predict`."""
 
 import csv
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -38,6 +39,7 @@ _EMULATED = [
     (2, ["emulate.gpu=h100", "emulate.network=ndr", "emulate.nics=2"]),
     (1, ["emulate.rate=100mbit", "train.steps=10"]),
     (2, ["emulate.rate=400mbit", "emulate.node_rate=50mbit", "train.steps=10"]),
+    (1, ["emulate.rate=400mbit", "train.steps=10"]),
 ]
 
 
@@ -55,9 +57,13 @@ def _ranges(checks: list[Check]) -> tuple[float, float]:
     return fmean(bool(each.in_range) for each in checks), median(ratios)
 
 
+def _in_corpus(pattern: str) -> list[Path]:
+    return sorted(CORPUS.glob(pattern)) or sys.exit(f"error: no {pattern} in {CORPUS}")
+
+
 def collectives() -> Iterator[bool]:
     for given, truth, small, large in _SERIES:
-        logs, true_logs = (sorted(CORPUS.glob(f"nccl-tests/{each}*")) for each in (given, truth))
+        logs, true_logs = (_in_corpus(f"nccl-tests/{each}*") for each in (given, truth))
         runs = [each for each in read(true_logs) if isinstance(each, Run)]
         for real, checks in _predicted(logs, runs):
             print(f"{given} to {truth}, {real.workload.split()[0]}")
@@ -88,7 +94,7 @@ def _last_from_the_rest(rows: list[dict[str, str]]) -> Check:
 
 
 def tables() -> Iterator[bool]:
-    with (CORPUS / "published/nvidia-deeplearningexamples.csv").open() as file:
+    with _in_corpus("published/nvidia-deeplearningexamples.csv")[0].open() as file:
         rows = list(csv.DictReader(file))
     same = "model", "precision", "per_gpu_batch", "gpu", "interconnect"
     curves = grouped(rows, lambda row: tuple(row[each] for each in same))
