@@ -91,6 +91,7 @@ class Keeper:
     def note(self, cause: str) -> None:
         if self._kept:
             with suppress(OSError):
+                (self._kept[1] / _RESERVE).unlink(missing_ok=True)
                 storage.blame(self._kept[1], withheld(cause) + _INTERIM)
 
     def fail(self, cause: str, agreed: bool, stopped: bool) -> None:

@@ -145,6 +145,7 @@ class Watchdog:
                 keeper.fail(found[0].cause, agreed=True, stopped=stopped)
             _within(_ENDING_S / 2, lambda: heart.leave(found[0], _ENDING_S))
         else:
+            time.sleep(min(self._launch.local_rank, 2) / 2)  # so that one a node speaks
             keeper.fail(self._cause_without_store(account), agreed=False, stopped=stopped)
         keeper.tidy()
         if self._launch.size > 1:
