@@ -6,7 +6,9 @@ from scaling.analysis.efficiency import Curve
 from scaling.messages import counted
 from scaling.records.base import Record
 from scaling.records.runs import Train
+from scaling.records.tuning import Tuning
 from scaling.report import figures, style, tables
+from scaling.report.console import Table
 from scaling.report.section import Section
 from scaling.report.wording import ORIGINS, listed, on_fabric
 
@@ -24,17 +26,35 @@ def section(records: Sequence[Record]) -> Section | None:
     if not curves:
         return None
     scaled = [curve for curve in curves if curve.scales[1:]]
+    single = [_single_table(curves)] * (len(scaled) < len(curves))
     origins = [[curve for curve in curves if curve.origin == origin] for origin in ORIGINS]
-    profiled = any(isinstance(each, Train) and each.profiled for each in records)
-    each, many = tables.efficiency_tables(curves), len(tables.families(scaled)) > style.MOST_PANELS
+    opening = "\n".join(f"{ORIGINS[own[0].origin]}: {_answer(own)}" for own in origins if own)
+    if not scaled:
+        tuned = any(isinstance(each, Tuning) for each in records)  # its own section has these runs
+        return None if tuned else Section("Throughput", tables=single, opening=opening)
+    each = tables.efficiency_tables(scaled) + single
+    many = len(tables.families(scaled)) > style.MOST_PANELS
+    profiled = any(isinstance(run, Train) and run.profiled for run in records)
     return Section(
         "Efficiency",
-        figures={"efficiency": figures.efficiency(scaled)} if scaled else {},
+        figures={"efficiency": figures.efficiency(scaled)},
         tables=[tables.largest_runs_table(scaled)] if many else each,
-        details=each if many else [],
         guide=_GUIDE + " Profiled runs are left out of every curve." * profiled,
-        opening="\n".join(f"{ORIGINS[own[0].origin]}: {_answer(own)}" for own in origins if own),
+        opening=opening,
+        details=each if many else [],
     )
+
+
+def _single_table(curves: list[Curve]) -> Table:
+    rows = [
+        [tables.name_of(curve), curve.fabric or "unknown", curve.origin]
+        + [str(only.ranks), f"{only.samples_per_s:,.1f}"]
+        for curve in curves
+        for only in curve.scales
+        if not curve.scales[1:]
+    ]
+    headers = ["workload", "fabric", "origin", "ranks", "samples/s"]
+    return Table("Run at one rank count, and so with no efficiency", headers, rows, left=3)
 
 
 def _answer(curves: list[Curve]) -> str:

@@ -1,0 +1,173 @@
+"""The page, its summary and its figures."""
+
+import shlex
+import shutil
+import xml.etree.ElementTree as ElementTree
+
+import pytest
+from markdown_it import MarkdownIt
+
+from scaling.analysis.efficiency import efficiency_curves
+from scaling.analysis.sweep import sweeps
+from scaling.records.machine import Gpu
+from scaling.records.runs import Rank
+from scaling.report import figures, sweep_figures, topology_figure
+from scaling.report.console import Table
+from scaling.report.section import Section
+from scaling.report.sections import answers, reproduce, sections_of
+from scaling.report.sources import shortened
+from scaling.report.writer import write_report
+from scaling.study.plan import make_plan
+from tests import large
+from tests.made_up import collective, train
+from tests.outputs import all_reduce, read
+from tests.report.browser import browser
+
+DEVICE = '=1+1 </script><img src="x.png"> $x^$ [a](b) | *c* @d \x1b'
+WRITTEN = DEVICE[:-2]
+
+
+def opening(*records):
+    return {question: " ".join(said) for question, said in answers(sections_of(records)).items()}
+
+
+@pytest.fixture(scope="module")
+def hostile(tmp_path_factory):
+    out = tmp_path_factory.mktemp("report")
+    node = large.topology(0)
+    node.host = node.gpus[0].name = DEVICE
+    on = {"workload": DEVICE, "ranks": [Rank(rank=0, host=DEVICE, device="cuda:0")]}
+    records = [train(n, n * 9 + 1).model_copy(update=on) for n in (1, 2)]
+    records += [train(4, None, status="failed", error=DEVICE), node]
+    write_report([*records, collective(2, {8: 1e-5, 2**20: 1e-3}, workload=DEVICE)], out, [DEVICE])
+    return out
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium")
+def test_a_browser_shows_the_page_with_no_complaint_and_no_request(hostile, tmp_path):
+    (tmp_path / "faulty.html").write_text('<img src="absent.png">')
+    with browser(tmp_path / "profile") as tab:
+        assert all(tab.visit(tmp_path / "faulty.html"))  # so both would be seen
+        assert tab.visit(hostile / "report.html") == ([], [])
+        assert tab.value("[...document.images].map(each => each.naturalWidth > 0)") == [True] * 5
+        assert tab.value("document.scripts.length") == 0
+        assert tab.value("document.body.scrollWidth <= innerWidth")
+        assert WRITTEN in tab.value("document.querySelector('dl').innerText")
+
+
+@pytest.mark.parametrize("name", ["efficiency", "speedup", "bandwidth", "latency", "topology"])
+def test_a_figure_has_a_name_as_it_was_written(hostile, name):
+    drawing = ElementTree.parse(hostile / f"{name}.svg")
+    assert WRITTEN in " ".join(each.text or "" for each in drawing.iterfind(".//{*}text"))
+    assert (hostile / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_summary_has_a_name_as_it_was_written(hostile):
+    blocks = MarkdownIt().enable("table").parse((hostile / "report.md").read_text())
+    spans = [span for block in blocks for span in block.children or []]
+    assert not {span.type for span in spans} & {"html_inline", "link_open", "em_open"}
+    assert any(WRITTEN in span.content for span in spans)
+    assert all((hostile / span.attrs["src"]).exists() for span in spans if span.type == "image")
+
+
+def test_a_figure_of_an_earlier_report_does_not_stay(hostile, tmp_path):
+    shutil.copytree(hostile, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "mine.png").touch()
+    assert write_report([train(1, 10)], tmp_path) == []
+    kept = {each.stem for each in tmp_path.iterdir()}
+    assert kept == {"report", "efficiency", "bandwidth", "mine"}
+    assert "<img" not in (tmp_path / "report.html").read_text()
+
+
+def test_the_opening_says_how_it_scales_what_costs_most_and_what_to_change():
+    said = opening(train(1, 100, fabric="none"), train(8, 760), train(8, 380, fabric="pcie"))
+    assert said["How well it scales"] == (
+        "Measured: toy scales well over nvlink (8 ranks train 7.6 times as fast as 1; efficiency "
+        "0.95) and poorly over pcie (3.8 times; efficiency 0.47)."
+    )
+    assert "training over pcie reaches 50% of its speed over nvlink" in said["What costs most"]
+    assert said["What to change"].startswith("Train over nvlink")
+
+
+def test_the_opening_claims_no_cause_and_no_scaling_that_was_not_measured():
+    assert opening(train(1, 100), train(2, 100))["What costs most"].startswith("Not known")
+    assert "takes a second rank count" in opening(train(8, 100))["How well it scales"]
+
+
+def test_a_prediction_never_passes_for_a_measurement():
+    real = [train(1, 100), train(2, 190)]
+    predicted = [train(n, 99 * n, origin="predicted", step_time_s=1) for n in (1, 64)]
+    assert opening(*real, *predicted)["How well it scales"] == opening(*real)["How well it scales"]
+    assert "How well it scales" not in opening(*predicted)
+    drawn = sections_of(real + predicted)["efficiency"].figures["efficiency"]
+    assert [list(axes.lines[0].get_xdata()) for axes in drawn.axes] == [[1, 2]]
+
+
+def test_a_fault_is_the_first_thing_to_change():
+    failed = train(4, None, status="failed", error="rank 3 fell over")
+    said = opening(train(1, 100), train(2, 100), failed, large.links(nodes=8, slow=1))
+    assert said["What is missing"] == "Of 4 runs, 1 failed."
+    assert said["What is wrong"].startswith("1 error")
+    assert said["What to change"].index("failed") < said["What to change"].index("breakdown")
+
+
+def test_many_workloads_give_a_few_panels_with_the_worst_first():
+    runs = [train(n, 1 + (n - 1) / k, workload=f"job {k}") for k in range(1, 30) for n in (1, 2)]
+    figure = figures.efficiency(efficiency_curves(runs))
+    assert figure.axes[0].get_title("left") == "MEASURED: job 29"
+    assert figure.get_suptitle().startswith("8 of 29")
+
+
+def test_many_sweeps_are_shared_out_and_many_groups_drawn_as_one():
+    runs = [collective(n, {8: 1}, fabric=f) for f in ("nvlink", "pcie") for n in range(2, 9)]
+    assert list(map(len, sweep_figures.panels_of(sweeps(runs)))) == [4, 3, 4, 3]
+    ((line,),) = sweep_figures.panels_of(sweeps([large.collective(9, 2, 2, group="node")]))
+    assert "median of 9 groups" in line.label
+
+
+def test_the_ideal_bandwidth_is_drawn_only_where_the_hardware_is_known():
+    def ideals(records):
+        (axes,) = sections_of(records)["bandwidth"].figures["bandwidth"].axes
+        return [line.get_ydata()[0] for line in axes.lines if line.get_label().startswith("ideal")]
+
+    assert ideals(read(all_reduce(200, name="NVIDIA A100-SXM4-80GB"))) == [300e9]
+    assert ideals(read(all_reduce(200, nodes=2))) == []
+
+
+def test_a_long_table_is_cut_short_and_kept_whole_behind_a_click():
+    short, long = (Table("t", ["n"], [[str(n)] for n in range(rows)]) for rows in (3, 500))
+    assert Section("s", tables=[short, long]).folded() == ([short], [long])
+    (start,), folded = Section("s", tables=[long, short]).folded()
+    assert (len(start.rows), folded) == (12, [long, short])
+
+
+def test_files_of_one_name_keep_the_folder_that_tells_them_apart():
+    paths = ["/a/before/nccl.log", "/a/after/nccl.log", "/a/other.log", "nccl.log"]
+    short = [each.source for each in shortened([train(1, 1, source=path) for path in paths])]
+    assert short == ["before/nccl.log", "after/nccl.log", "other.log", "nccl.log"]
+
+
+def test_a_node_is_drawn_by_socket_and_switch():
+    names = [
+        [[each.index if isinstance(each, Gpu) else each.name for each in own] for own in socket]
+        for socket in topology_figure.tree(large.topology(0))
+    ]
+    assert names == [[[n, f"mlx5_{n}"] for n in range(first, first + 4)] for first in (0, 4)]
+
+
+def test_the_command_that_reproduces_a_study_plans_the_same_runs(tmp_path):
+    typed = ["device=cpu", "train.batch_size=4", "study.ranks=[1,2]", "study.repeats=2"]
+    plan = make_plan(["experiment=weak", "model='gpt-micro'", *typed])
+    runs = [
+        train(
+            run.layout.ranks,
+            1,
+            study=plan.name,
+            repeat=run.assignment.repeat,
+            command=["python", "-m", "scaling.train", *run.overrides, f"out={tmp_path}"],
+        )
+        for run in plan.runs
+    ]
+    (command,) = reproduce.section(runs).commands
+    again = make_plan(shlex.split(command)[2:])
+    assert [run.id for run in again.runs] == [run.id for run in plan.runs]
