@@ -47,7 +47,7 @@ def test_a_run_of_many_groups_prints_the_same_as_it_grows(capsys):
 
 
 @pytest.mark.parametrize("command", ["show", "doctor"])
-@pytest.mark.parametrize("make", [large.links])
+@pytest.mark.parametrize("make", [large.links, lambda **slow: large.train(steps=4, **slow)])
 def test_many_slow_ranks(command, make):
     text = printed(command, "-", data=make(nodes=NODES, slow=10).model_dump_json())
     assert "gpu-node-0005" in text
