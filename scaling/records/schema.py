@@ -1,0 +1,37 @@
+"""python -m scaling.records.schema > docs/result.schema.json"""
+
+import json
+from typing import Any
+
+from pydantic.json_schema import GenerateJsonSchema, models_json_schema
+
+from scaling.records.base import FORMAT, Record
+from scaling.records.storage import KINDS
+
+
+class _Untitled(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def schema() -> dict[str, Any]:
+    """Any record has the common fields, and one of a known kind has that kind's too."""
+    references, definitions = models_json_schema(
+        [(model, "validation") for model in (Record, *KINDS.values())], schema_generator=_Untitled
+    )
+    kinds = [
+        {"if": {"properties": {"kind": {"const": kind}}}, "then": references[model, "validation"]}
+        for kind, model in KINDS.items()
+    ]
+    return {
+        "$schema": GenerateJsonSchema.schema_dialect,
+        "title": f"A record of scaling-testbed, format {FORMAT}",
+        "required": ["format", "kind", "origin", "status"],
+        "properties": {"format": {"const": FORMAT}},
+        "allOf": [references[Record, "validation"], *kinds],
+        **definitions,
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(schema(), indent=1))
