@@ -125,7 +125,9 @@ def _points(axes: Axes, points: list[Kernel]) -> None:
 
 def _name(axes: Axes, point: Kernel, text: str, offset: tuple[int, int], align: str) -> None:
     at = point.intensity or 0, point.flops_per_s or 0
-    axes.annotate(text, at, offset, textcoords="offset points", ha=align, fontsize=7, color=_GREY)
+    backing = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 0.3}
+    look: dict[str, Any] = {"fontsize": 7, "color": _GREY, "bbox": backing, "zorder": 2.5}
+    axes.annotate(text, at, offset, textcoords="offset points", ha=align, **look)
 
 
 def _steps(axes: Axes, steps: list[Step]) -> None:

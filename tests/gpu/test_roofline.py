@@ -39,7 +39,7 @@ def test_the_ladder_and_the_fused_chain_are_right(tmp_path, size):
     result = on_gpu(tmp_path, 1, "roofline", *QUICK, *asked).ok
     assert all(reason.startswith("it needs") for reason in reasons(result).values())
     rungs = points(result, "ladder")
-    assert [each["name"] for each in rungs][:4] == ["vector add", *RUNGS][:4]
+    assert [each["name"] for each in rungs][:3] == ["vector add", *RUNGS][:3]
     assert all(each["wrong"] == 0 and each["time_s"] and each["torch_time_s"] for each in rungs)
     assert [each["wrong"] for each in points(result, "fusion", name="fused")] == [0, 0]
 

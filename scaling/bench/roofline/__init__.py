@@ -10,7 +10,7 @@ from scaling.analysis.roofline import datasheet, sum_up
 from scaling.bench.roofline import bandwidth, fusion, ladder, matmuls
 from scaling.bench.roofline.subject import Subject
 from scaling.config.settings import Settings
-from scaling.errors import RunError
+from scaling.errors import RunError, UsageError
 from scaling.hardware import catalogue, cpu, mig
 from scaling.messages import say
 from scaling.records.roofline import Kernel, Roof, Roofline, Skipped
@@ -28,6 +28,8 @@ _ROOFS = ("matmul", "memory")  # the other parts are for the first subject of a 
 
 
 def measure(world: World, settings: Settings, record: Roofline) -> Iterator[None]:
+    if record.emulation:
+        raise UsageError("a roofline is of a real device: leave out emulate.*")
     torch.manual_seed(settings.seed)
     subjects = _subjects(world, settings)
     used = world.ranks[world.rank].cores or [0]

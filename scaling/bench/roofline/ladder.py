@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from scaling.bench.roofline.matmuls import Product, count_wrong, half_precision, size_up_to
+from scaling.bench.roofline.matmuls import Product, count_wrong, size_up_to
 from scaling.bench.roofline.subject import Call, Subject, Unfit
 
 _SIZE = 8192
@@ -30,13 +30,12 @@ _TENSOR_TILES = [
     (128, 256, 64, 8, 4),
     (128, 256, 64, 8, 3),
     (128, 128, 64, 4, 3),
-    (128, 128, 32, 4, 2),
 ]
 RUNGS = {
     "naive": Rung("naive", False, [(8, 32, 1, 8, 1)]),
     "tiled": Rung("tiled", False, [(128, 128, 16, 8, 2), (64, 64, 16, 4, 3)]),
     "tensor cores": Rung("tiled", True, _TENSOR_TILES),
-    "tensor cores and TMA": Rung("with_tma", True, _TENSOR_TILES[:3]),
+    "tensor cores and TMA": Rung("with_tma", True, _TENSOR_TILES),
 }
 
 
@@ -76,10 +75,10 @@ def _add(subject: Subject) -> None:
 def _matmul(subject: Subject, name: str, rung: Rung) -> None:
     from scaling.bench.roofline import kernels
 
-    if rung.kernel == "with_tma":
-        _check_tma(subject)
+    if reason := _lacking(subject, rung):
+        raise Unfit(reason)
     size = size_up_to(subject, _SIZE)
-    shape, half = (size, size, size), half_precision(subject)
+    shape, half = (size, size, size), "bf16"
     if _interpreted():
         shape = _INTERPRETED_NAIVE_SHAPE if rung.kernel == "naive" else _INTERPRETED_SHAPE
         half = "fp16"  # NumPy has no bf16
@@ -91,11 +90,17 @@ def _matmul(subject: Subject, name: str, rung: Rung) -> None:
     _beside_torch(subject, ours, product.by_torch(), product.out, count_wrong, fields)
 
 
-def _check_tma(subject: Subject) -> None:
-    if not find_spec("triton.tools.tensor_descriptor"):
-        raise Unfit("it needs Triton 3.4 or later, which comes with torch 2.8")
-    if not _interpreted() and torch.cuda.get_device_capability(subject.device) < (9, 0):
-        raise Unfit("it needs a GPU from Hopper on")
+def _lacking(subject: Subject, rung: Rung) -> str | None:
+    tma = rung.kernel == "with_tma"
+    if tma and not find_spec("triton.tools.tensor_descriptor"):
+        return "it needs Triton 3.4 or later, which comes with torch 2.8"
+    if _interpreted():
+        return None
+    generation = torch.cuda.get_device_capability(subject.device)[0]
+    if tma and (generation < 9 or torch.version.hip):
+        return "it needs an NVIDIA GPU from Hopper on"
+    # On older ones Triton may fall back to the ordinary cores, and say nothing.
+    return "it needs a GPU from Ampere on" if rung.half and generation < 8 else None
 
 
 def _beside_torch(

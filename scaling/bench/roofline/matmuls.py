@@ -30,7 +30,7 @@ _SIZES = {"cpu": [64, 256, 1024, 4096], "cuda": [64, 256, 1024, 4096, 8192, 1638
 _MISALIGNED_UP_TO = {"cpu": 1024, "cuda": 4096}
 _LONGEST_CALL_S = 4  # of the default sizes; those that are asked for take what they take
 _SUSTAINED = 20  # times roofline.seconds of load, and as long again timed
-_TOLERANCE = 0.05  # of a typical element; rounding to bf16 makes up to 0.02
+_TOLERANCE = 0.03  # of an element, and of a typical one; one step of bf16 is up to 0.008
 
 
 class Product(NamedTuple):
@@ -78,8 +78,8 @@ class Product(NamedTuple):
 def count_wrong(found: torch.Tensor, expected: torch.Tensor) -> int:
     """NaN is wrong too."""
     expected = expected.float()
-    close = (found.float() - expected).abs() <= _TOLERANCE * expected.square().mean().sqrt()
-    return int((~close).sum())
+    typical = float(expected.square().mean().sqrt())
+    return int((~torch.isclose(found.float(), expected, _TOLERANCE, _TOLERANCE * typical)).sum())
 
 
 def size_up_to(subject: Subject, limit: int) -> int:
@@ -87,8 +87,8 @@ def size_up_to(subject: Subject, limit: int) -> int:
     return max((size for size in sizes if size <= limit), default=sizes[0])
 
 
-def half_precision(subject: Subject) -> str:
-    return "bf16" if subject.on_gpu and describe(subject.device).bf16 else "fp16"
+def _half_precision(subject: Subject) -> str:
+    return "bf16" if describe(subject.device).bf16 else "fp16"
 
 
 def measure(subject: Subject) -> None:
@@ -104,7 +104,7 @@ def measure(subject: Subject) -> None:
         if subject.on_gpu and not subject.settings.roofline.sizes:
             for name, shape in _fitted_shapes(subject).items():
                 _point(subject, shape, precision, name)
-    if subject.on_gpu and asked in ("auto", half_precision(subject)):
+    if subject.on_gpu and asked in ("auto", _half_precision(subject)):
         with subject.trying("sustained matmul"):
             _sustained(subject)
     elif not subject.on_gpu and asked in ("auto", "fp32"):
@@ -127,14 +127,14 @@ def _lacking(subject: Subject, precision: str) -> str | None:
 
 
 def _squares(subject: Subject, precision: str, name: str) -> None:
-    rate = math.inf
+    rates: list[float] = []
     for size in _sizes(subject):
-        call_s = 2 * size**3 / rate
+        call_s = 2 * size**3 / max(rates, default=math.inf)
         if call_s > _LONGEST_CALL_S and not subject.settings.roofline.sizes:
             reason = f"one call would take {call_s:.0f} s: ask for it with roofline.sizes=[{size}]"
             subject.skip(_named((size, size, size), precision, name), reason)
         elif point := _point(subject, (size, size, size), precision, name):
-            rate = point.flops_per_s or rate
+            rates.append(point.flops_per_s or math.inf)
 
 
 def _fitted_shapes(subject: Subject) -> dict[str, Shape]:
@@ -165,7 +165,7 @@ def _timed(subject: Subject, product: Product, name: str) -> Kernel:
 def _sustained(subject: Subject) -> None:
     """A GPU holds its peak only until its power limit or its temperature lowers the clock."""
     size = size_up_to(subject, 8192)
-    product = Product.random(subject, (size, size, size), half_precision(subject))
+    product = Product.random(subject, (size, size, size), _half_precision(subject))
     call = product.by_torch()
     call()
     calls = math.ceil(_SUSTAINED * subject.seconds / subject.sample(call, 3))

@@ -20,7 +20,7 @@ from scaling.runtime.world import World
 Call = Callable[[], object]
 
 _SAMPLES = 10  # in a point's time, if its calls are short enough
-_LEAST_SAMPLES = 2
+_MOST_SAMPLES = 50
 _CACHES_IN_AN_ARRAY = 4  # STREAM's rule, so that no cache can serve a pass over it
 _LEAST_ARRAY_BYTES = 2**28
 _GPU_ARRAY_BYTES = 2**30  # a launch is 1% of a pass, and indices still fit 32 bits
@@ -52,15 +52,14 @@ class Subject:
 
     def samples(self, call: Call) -> tuple[list[float], int]:
         """For roofline.seconds, and with them the calls in each."""
-        first_s = self.sample(call)
-        # The first call is the warm-up. A long one is too dear to throw away, and the fastest
-        # sample counts, so it does no harm.
-        once_s = first_s if first_s > self.seconds else self.sample(call)
-        calls = math.ceil(self.seconds / _SAMPLES / once_s)
+        warm_up = [self.sample(call), self.sample(call)]
+        if min(warm_up) > self.seconds:  # too dear to throw away, and only the fastest counts
+            return warm_up, 1
+        calls = math.ceil(self.seconds / _SAMPLES / min(warm_up))
         if self.on_gpu:
             time.sleep(self.seconds)  # or the point before would have lowered this one's clock
-        samples, end = [once_s] * (calls == 1), time.perf_counter() + self.seconds
-        while len(samples) < _LEAST_SAMPLES or time.perf_counter() < end:
+        samples, end = [self.sample(call, calls)], time.perf_counter() + self.seconds
+        while len(samples) < _MOST_SAMPLES and time.perf_counter() < end:
             samples.append(self.sample(call, calls))
         return samples, calls
 
