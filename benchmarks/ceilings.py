@@ -25,18 +25,17 @@ def on_cpu() -> Iterator[bool]:
         plain = json.loads(python(PLAIN / "ceilings.py"))
         python("-m", "scaling", "report", out, "-o", folder)
         drawn = Path(folder, "roofline.png").exists()
-        roof = json.loads((out / "result.json").read_text())["roofs"][0]
+        roofs = json.loads((out / "result.json").read_text())["roofs"]
     figure = f"{seconds:.1f} s, {'drawn' if drawn else 'NOT drawn'}"
     yield verdict("a default roofline", figure, "at most 45 s", seconds <= 45 and drawn)
-    for what, ours, spelt in (
-        ("matmul", roof["flops_per_s"]["fp32"], format_flops),
-        ("copy", roof["memory_bytes_per_s"], format_bandwidth),
+    for what, ours, baselines, spelt in (
+        ("the fp32 roof", roofs[0]["flops_per_s"]["fp32"], "matmul", format_flops),
+        ("the memory roof", roofs[0]["memory_bytes_per_s"], "copy", format_bandwidth),
+        ("one core's memory roof", roofs[-1]["memory_bytes_per_s"], "numpy copy", format_bandwidth),
     ):
-        best, library = max((plain[f"{each} {what}"], each) for each in ("numpy", "torch"))
-        figure = f"{spelt(ours)}, {ours / best:.2f} of {library}'s"
-        yield verdict(
-            f"the roof against a plain {what}", figure, "at least 0.9", ours >= 0.9 * best
-        )
+        best, name = max((rate, name) for name, rate in plain.items() if name.endswith(baselines))
+        figure = f"{spelt(ours)}, {ours / best:.2f} of a plain {name}"
+        yield verdict(what, figure, "at least 0.9", ours >= 0.9 * best)
     ridge = datasheet(catalogue.gpu("h100")).ridge("bf16") or 0
     yield verdict("an H100's datasheet ridge", f"{ridge:.1f} FLOP/byte", "295", round(ridge) == 295)
 

@@ -14,7 +14,7 @@ from scaling.bench.roofline.subject import Call, Subject, Unfit
 
 _SIZE = 8192
 # Small, for the interpreter is slow, and yet of several tiles each way and a ragged edge.
-_INTERPRETED_SHAPE, _INTERPRETED_NAIVE_SHAPE = (136, 264, 72), (76, 40, 12)
+_INTERPRETED_SHAPE, _INTERPRETED_NAIVE_SHAPE = (136, 272, 80), (76, 40, 12)
 _INTERPRETED_COUNT = 2500
 
 
