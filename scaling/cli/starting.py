@@ -1,7 +1,6 @@
 """What the commands that start runs have in common."""
 
 import shlex
-import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,10 +23,7 @@ def again(out: Path) -> str:
 
 @contextmanager
 def stoppable(what: str, out: Path) -> Iterator[None]:
-    """A scheduler's signal, or a closed terminal, acts like Ctrl-C."""
-    for name in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(name) != signal.SIG_IGN:  # nohup stays in force
-            signal.signal(name, signal.default_int_handler)
+    """The runner makes a scheduler's signal, or a closed terminal, act like Ctrl-C."""
     try:
         yield
     except KeyboardInterrupt:

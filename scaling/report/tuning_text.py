@@ -80,7 +80,7 @@ def verdict_of(record: Tuning) -> str:
     best, confirmed = spoken(record.changes(record.best)), record.confirmation
     if confirmed is None:
         if record.verdict == "default":
-            return "Nothing beats the default: keep your settings."
+            return "Nothing beats the default."
         if record.best == record.default:
             return "Nothing has beaten the default so far."
         return f"Nothing is shown to beat the default: {best} led, but is not confirmed."
@@ -96,7 +96,7 @@ def verdict_of(record: Tuning) -> str:
     )
     return {
         "faster": f"{best} is {figures}",
-        "default": f"Nothing beats the default: keep your settings. {best} led, but was {figures}",
+        "default": f"Nothing beats the default. {best} led, but was {figures}",
         "unconfirmed": f"Nothing is shown to beat the default. {best} led, and was {figures} "
         "More study.repeats would tell.",
     }[record.verdict]

@@ -17,6 +17,7 @@ from scaling.report.terminal import headline
 from scaling.report.tuning_text import spoken
 from scaling.study.launchers.base import PlannedRun
 from scaling.study.plan import Plan
+from scaling.study.progress import describe
 from scaling.study.runner import alone_in
 from scaling.study.tune import search, space
 from scaling.study.tune.budget import Budget, OutOfTime
@@ -54,6 +55,7 @@ class _Tuner:
 
     def tune(self) -> Tuning:
         record = self._record
+        say(describe(self._subject.run))
         with self._while_time_lasts():
             if probe := self._probe():
                 self._search(probe)
@@ -190,7 +192,7 @@ class _Tuner:
             trial.step_time_s = result.step_time_s
         else:
             trial.error = result.error or "failed"
-            # Of a rank other than 0, only the message is kept.
+            # If the launcher ends rank 0 before it can save, only the message is kept.
             trial.out_of_memory = bool(result.out_of_memory) or "out of memory" in trial.error
         self._record.trials.append(trial)
         return trial, result
