@@ -6,6 +6,7 @@ from scaling.readers import paths
 from scaling.study.launchers import emulated
 from scaling.study.plan import make_plan
 from scaling.study.predicted import write_predicted
+from tests.study.test_plan import machine  # noqa: F401 (a fixture: two cores and no GPU)
 
 
 def test_a_quickstart_without_namespaces_still_compares_the_fabrics(monkeypatch, tmp_path):
@@ -19,8 +20,7 @@ def test_a_quickstart_without_namespaces_still_compares_the_fabrics(monkeypatch,
     )
 
 
-def test_each_emulated_run_has_a_prediction_that_it_can_check(monkeypatch, tmp_path):
-    monkeypatch.setattr(emulated.Emulated, "_refusal", None)
+def test_each_emulated_run_has_a_prediction_that_it_can_check(tmp_path):
     plan = make_plan(["emulate.gpu=a100", "study.ranks=[4]", "emulate.nics=2", f"out={tmp_path}"])
     real = [blank_record("train", run.settings, run.assignment, [], 4) for run in plan.runs]
     assert [(each.workload, each.fabric, each.nodes) for each in write_predicted(plan)] == [

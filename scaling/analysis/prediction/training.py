@@ -8,6 +8,7 @@ from statistics import median
 
 from scaling.analysis.prediction import memory, replay
 from scaling.analysis.prediction.changes import at_batch
+from scaling.analysis.prediction.collectives import Model
 from scaling.analysis.prediction.job import Job
 from scaling.analysis.prediction.wiring import Links
 from scaling.config.combinations import SHARDED
@@ -100,7 +101,8 @@ def _basis(
         rests_on += links.rests_on()
         assumed += links.assumed(ranks, nodes)
         if job.strategy != "ddp":
-            assumed.append("an all-gather or a reduce-scatter takes half an all-reduce's time")
+            halved = "an all-gather" + " or a reduce-scatter" * (not _over_gloo(links))
+            assumed.append(f"{halved} takes half an all-reduce's time")
             assumed.append("a rank updates only its share, so an efficiency can pass 1")
     if excess:
         from_ranks.append(excess.ranks)
@@ -137,7 +139,7 @@ def step_time(job: Job, links: Links | None, ranks: int, nodes: int, end: str = 
             replace(work, update_s=work.update_s / sharing),
             job.blocks,
             gather_s=all_reduce_s(job.weight_bytes // job.blocks, *group) / 2,
-            scatter_s=all_reduce_s(gradients, *group) / 2,
+            scatter_s=all_reduce_s(gradients, *group) / (1 if _over_gloo(links) else 2),
             # A node's ranks send their shards through its ports at once, as one all-reduce would.
             across_s=all_reduce_s(gradients) if sharing < ranks else 0,
             accumulation=job.accumulation,
@@ -151,6 +153,11 @@ def step_time(job: Job, links: Links | None, ranks: int, nodes: int, end: str = 
         accumulation=job.accumulation,
         compression=job.compression,
     )
+
+
+def _over_gloo(links: Links) -> bool:
+    """Its reduce-scatter is a whole all-reduce."""
+    return isinstance(links, Model) and links.run.backend == "gloo"
 
 
 def excess_under(ranks: int, job: Job, links: Links | None, runs: Sequence[Train]) -> Excess | None:
