@@ -14,6 +14,7 @@ from scaling.records.runs import NO_FABRIC, Train
 
 Unit = Literal["samples", "tokens"]
 _HOUR_S = 3600
+_SAME_COST = 1.01  # nobody waits twice as long to save less than this
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,9 @@ def options(records: Iterable[Record], amount: int, unit: Unit, prices: Prices) 
         if scale.run.origin != "predicted" or scale.run.prediction
         if (rate := _rate(scale, unit))
     ]
-    return list(dict.fromkeys(found))  # the curves of a workload share their baseline
+    # The curves of a workload share their baseline, and a result outranks its prediction.
+    points = grouped(found, lambda o: (o.workload, o.variant, o.fabric, o.ranks, o.nodes))
+    return [min(same, key=lambda option: option.origin == "predicted") for same in points]
 
 
 def by_model(found: Iterable[Option]) -> list[list[Option]]:
@@ -69,11 +72,9 @@ def cheapest(found: Sequence[Option], deadline_s: float = float("inf")) -> Optio
     priced = [each for each in in_time if each.cost_usd]
     if not priced and len({each.device for each in in_time}) > 1:
         return None
-    return min(
-        priced or in_time,
-        key=lambda each: (each.cost_usd or each.gpu_hours, each.time_s),
-        default=None,
-    )
+    spent = {each: each.cost_usd or each.gpu_hours for each in priced or in_time}
+    least = min(spent.values(), default=0)
+    return fastest([each for each in spent if spent[each] <= _SAME_COST * least])
 
 
 def fastest(found: Sequence[Option]) -> Option | None:

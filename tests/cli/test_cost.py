@@ -7,6 +7,7 @@ from scaling.cli import main
 from scaling.hardware import catalogue, prices
 from scaling.records import storage
 from scaling.records.counts import format_count, parse_count
+from scaling.records.prediction import Prediction
 from scaling.records.runs import Emulation
 from scaling.report.sections.cost import section
 from tests.made_up import collective, train
@@ -53,6 +54,17 @@ def test_two_machines_are_ranked_by_money_and_not_by_efficiency():
     own = answer("--samples 1M --price l40s=0.5", both)
     assert own["choices"][0]["cheapest"]["device"] == "NVIDIA L40S"
     assert {each["price"]["date"] for each in own["options"]} == {None, "2026-11-28"}
+
+
+def test_a_result_takes_the_place_of_its_prediction():
+    basis = Prediction(rests_on=[], assumed=[], baseline_ranks=1, baseline_samples_per_s=100)
+    guessed = runs(rates=[(8, 800), (16, 1200)], origin="predicted", prediction=basis)
+    options = answer("--samples 1M", guessed + runs())["options"]
+    assert [(each["ranks"], each["origin"], each["efficiency"]) for each in options[-2:]] == [
+        (8, "measured", 0.5),
+        (16, "predicted", 0.75),
+    ]
+    assert len(options) == 5
 
 
 def test_what_does_not_fit_is_never_chosen():

@@ -49,7 +49,7 @@ def assumed(job: Job) -> str:
         return "activations take what the run's peak memory showed, in proportion to the batch"
     if job.shape:
         return "activations take what a transformer's do with fused attention"
-    return "activations are not known, so the memory is the model's state alone"
+    return "leaves out the activations, which are not known"
 
 
 def shard_ranks(job: Job, ranks: int, nodes: int) -> int:

@@ -17,6 +17,7 @@ _START_S, _NETWORK_HOP_S, _TREE_HOP_S, _TREE_SHARE = 8.4e-6, 14e-6, 4e-6, 0.92
 _HOP_S = {"nvlink": 3.4e-6, "pcie": 5.7e-6}
 # A working machine reaches between these shares of the figure. They are rules of thumb.
 _BEST, _WORST = 1.3, {"nvlink": 0.7, "pcie": 1 / 3}
+_EMULATED = 1.1  # an emulated link keeps its rate to within a tenth
 _NETWORK_OF = {"pcie3": "edr", "pcie4": "hdr"}  # the fastest port that the slot can feed
 
 
@@ -49,7 +50,8 @@ class Published:
         busbw = min(inside, between)
         ring_s = size_bytes * BUS_FACTORS["all_reduce"](ranks) / busbw
         if self.stretch:
-            return Estimate(*[ring_s * self.stretch] * 3)
+            slow_s = ring_s * self.stretch
+            return Estimate(slow_s, slow_s / _EMULATED, slow_s * _EMULATED)
         ring_s += 2 * ((ranks - nodes) * _HOP_S[self.inside] + (nodes - 1) * _NETWORK_HOP_S)
         hops_s = (ranks / nodes - 1) * _TREE_HOP_S + int(math.log2(nodes)) * _NETWORK_HOP_S
         tree_s = 2 * (hops_s + size_bytes / (_TREE_SHARE * busbw))

@@ -100,6 +100,8 @@ def _basis(
     if links:
         rests_on += links.rests_on()
         assumed += links.assumed(ranks, nodes)
+        if not job.gpu:
+            assumed.append("each rank has as much of a device to itself as one rank had")
         if job.strategy != "ddp":
             halved = "an all-gather" + " or a reduce-scatter" * (not _over_gloo(links))
             assumed.append(f"{halved} takes half an all-reduce's time")
@@ -115,7 +117,7 @@ def _basis(
         assumed.append("no rank waits for another, and sending does not slow compute")
     return Prediction(
         rests_on=rests_on,
-        assumed=[*assumed, memory.assumed(job)],
+        assumed=[*assumed, f"memory counts tensors alone, and {memory.assumed(job)}"],
         from_ranks=from_ranks,
         mig_profile=memory.mig_profile(job),
     )

@@ -46,7 +46,7 @@ def section(records: Sequence[Record]) -> Section | None:
         figures=figures,
         tables=[cost_text.table(own, text, cost_text.basis(own)) for text, own in models.values()],
         guide=(
-            "Each point is a number of GPUs: lower is cheaper, and further left is sooner. With "
+            "Each point is marked with its GPUs: lower is cheaper, and further left is sooner. With "
             "perfect scaling a curve is level. What does not fit in memory is not drawn."
         ),
         commands=["scaling cost PATH --tokens 10B --price 2.50 --deadline 2d"],
@@ -75,15 +75,25 @@ def _draw(axes: Axes, amount: str, found: list[Option]) -> None:
         best.sort(key=lambda each: each.ranks)
         last = best[-1]
         points = [(each.hours, each.cost_usd or 0) for each in best]
-        label = ", ".join(filter(None, [last.device, cost_text.settings(last, found), last.origin]))
+        label = ", ".join(
+            filter(
+                None,
+                [
+                    last.device,
+                    cost_text.settings(last, found),
+                    style.label(last.fabric, last.origin),
+                ],
+            )
+        )
         look = style.line(last.fabric, last.origin)
         axes.plot(*zip(*points, strict=True), marker=marker, label=label, **look)
         for each, point in zip(best, points, strict=True):
             axes.annotate(str(each.ranks), point, xytext=(4, 5), textcoords="offset points")
+    axes.margins(x=0.1)
     axes.set(xscale="log", xlabel="hours", ylabel="US dollars", ylim=(0, axes.dataLim.ymax * 1.15))
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda hours, _: f"{hours:g}"))
     axes.xaxis.set_minor_formatter(NullFormatter())
-    axes.legend(loc="best", fontsize=8)
+    axes.legend(loc="lower left", fontsize=8)
     origins = " and ".join(dict.fromkeys(each.origin for each in fitting))
-    style.set_title(axes, origins, f"{found[0].model}, {amount}")
+    style.set_title(axes, origins, f"{amount} of {found[0].model}")
