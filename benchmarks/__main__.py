@@ -2,7 +2,22 @@
 
 import sys
 
-from benchmarks import detection, emulation, explained, harness, mfu, reading, tuned
+from benchmarks import (
+    ceilings,
+    curves,
+    detection,
+    emulation,
+    explained,
+    faults,
+    harness,
+    installing,
+    mfu,
+    reading,
+    replay,
+    reporting,
+    tuned,
+    tuning,
+)
 
 BENCHMARKS = {
     "allreduce": tuned.allreduce,
@@ -14,13 +29,28 @@ BENCHMARKS = {
     "follows": explained.follows,
     "breakdown": explained.breakdown,
     "planted": explained.planted,
-    "mfu": mfu.gpt_small,
     "reading": reading.logs,
+    "large": reading.results,
+    "report": reporting.reports,
+    "collectives": curves.collectives,
+    "tables": curves.tables,
+    "nodes": curves.nodes,
+    "replay": replay.two_ranks,
+    "what-ifs": replay.what_ifs,
+    "catalogue": replay.catalogue,
+    "tune": tuning.against_grid,
+    "roofline": ceilings.on_cpu,
+    "frozen": faults.frozen,
+    "kills": faults.kills,
+    "watchdog": faults.disturbance,
+    "install": installing.routes,
     "rates": emulation.rates,
     "quickstart": emulation.quickstart,
 }
+ON_A_GPU = {"mfu": mfu.gpt_small, "roofline-gpu": ceilings.on_h100}
 
 names = sys.argv[1:] or list(BENCHMARKS)
+BENCHMARKS |= ON_A_GPU
 if unknown := set(names) - set(BENCHMARKS):
     sys.exit(f"error: no benchmark {', '.join(unknown)}: there are {', '.join(BENCHMARKS)}")
 met = [each for name in names for each in BENCHMARKS[name]()]

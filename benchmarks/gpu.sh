@@ -29,7 +29,7 @@ run() {
   step machine "$python" -m scaling topo
   step machine "$python" -m scaling doctor
   step tests "$python" -m pytest -m gpu tests/gpu
-  step benchmarks "$python" -m benchmarks roofline mfu
+  step benchmarks "$python" -m benchmarks roofline-gpu mfu
   step roofline "$python" -m scaling.roofline device=cuda "out=$scratch/roofline"
   step roofline "$python" -m scaling report "$scratch/roofline" -o "$scratch/report"
   step roofline cp "$scratch/roofline/result.json" "$scratch/report/report.html" "$out"
