@@ -1,50 +1,68 @@
 """A report's sections. Each module has one function, from the records to a Section or None."""
 
 from collections.abc import Mapping, Sequence
-from importlib import import_module
-from importlib.util import find_spec
 
 import matplotlib
 
 from scaling.records.base import Record
 from scaling.report import style
 from scaling.report.section import Section
+from scaling.report.sections import (
+    bandwidth,
+    causes,
+    cost,
+    efficiency,
+    findings,
+    latency,
+    links,
+    mig,
+    origins,
+    prediction,
+    reproduce,
+    roofline,
+    speedup,
+    topology,
+    trouble,
+    tuning,
+)
 from scaling.report.sources import shortened
 
 _CHANGE = "What to change"
 
 # In the order of the page, each with the question that its opening answers.
 _SECTIONS = {
-    "efficiency": "How well it scales",
-    "speedup": "How well it scales",
-    "bandwidth": "How fast the links are",
-    "latency": "How fast the links are",
-    "causes": "What costs most",
-    "links": "How fast the links are",
-    "mig": "How fast a device is",
-    "topology": "What it ran on",
-    "roofline": "How fast a device is",
-    "prediction": "What to expect",
-    "cost": "What it costs",
-    "tuning": _CHANGE,
-    "findings": "What is wrong",
-    "trouble": "What is missing",
-    "origins": "What it ran on",
-    "reproduce": "What it ran on",
+    efficiency: "How well it scales",
+    speedup: "How well it scales",
+    bandwidth: "How fast the links are",
+    latency: "How fast the links are",
+    causes: "What costs most",
+    links: "How fast the links are",
+    mig: "How fast a device is",
+    topology: "What it ran on",
+    roofline: "How fast a device is",
+    prediction: "What to expect",
+    cost: "What it costs",
+    tuning: _CHANGE,
+    findings: "What is wrong",
+    trouble: "What is missing",
+    origins: "What it ran on",
+    reproduce: "What it ran on",
 }
+_NAMED = {module.__name__.rpartition(".")[2]: module for module in _SECTIONS}
 
 
 def sections_of(records: Sequence[Record]) -> dict[str, Section]:
     records = shortened(records)
-    modules = {name: f"{__name__}.{name}" for name in _SECTIONS if find_spec(f"{__name__}.{name}")}
     with matplotlib.rc_context(style.RC):
-        found = {name: import_module(module).section(records) for name, module in modules.items()}
+        found = {name: module.section(records) for name, module in _NAMED.items()}
     return {name: section for name, section in found.items() if section}
 
 
 def answers(sections: Mapping[str, Section]) -> dict[str, list[str]]:
     """The page's opening: the paragraphs that answer each question."""
-    said = [(_SECTIONS[name], each.opening) for name, each in sections.items() if each.opening]
+    said = [
+        (_SECTIONS[_NAMED[name]], each.opening) for name, each in sections.items() if each.opening
+    ]
     # Backwards, since a fault is to be mended before a setting is tuned.
     advice = [(_CHANGE, section.advice) for section in reversed(list(sections.values()))]
     found: dict[str, list[str]] = {}

@@ -46,8 +46,8 @@ def section(records: Sequence[Record]) -> Section | None:
         figures=figures,
         tables=[cost_text.table(own, text, cost_text.basis(own)) for text, own in models.values()],
         guide=(
-            "Each point is marked with its GPUs: lower is cheaper, and further left is sooner. With "
-            "perfect scaling a curve is level. What does not fit in memory is not drawn."
+            "Each point is marked with its GPUs: lower is cheaper, and further left is sooner. "
+            "With perfect scaling a curve is level. What does not fit in memory is not drawn."
         ),
         commands=["scaling cost PATH --tokens 10B --price 2.50 --deadline 2d"],
     )

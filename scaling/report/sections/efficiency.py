@@ -47,8 +47,13 @@ def section(records: Sequence[Record]) -> Section | None:
 
 def _single_table(curves: list[Curve]) -> Table:
     rows = [
-        [tables.name_of(curve), curve.fabric or "unknown", curve.origin]
-        + [str(only.ranks), f"{only.samples_per_s:,.1f}"]
+        [
+            tables.name_of(curve),
+            curve.fabric or "unknown",
+            curve.origin,
+            str(only.ranks),
+            f"{only.samples_per_s:,.1f}",
+        ]
         for curve in curves
         for only in curve.scales
         if not curve.scales[1:]
