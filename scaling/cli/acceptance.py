@@ -8,7 +8,7 @@ from scaling.messages import say
 from scaling.records.acceptance import Acceptance, Paid
 from scaling.records.runs import Run
 from scaling.records.storage import new_name
-from scaling.report.acceptance import print_acceptance, write_acceptance
+from scaling.report.text.acceptance import print_acceptance, write_acceptance
 from scaling.study import acceptance
 
 _STATUS = {"pass": 0, "fail": 1, "incomplete": 3}

@@ -16,8 +16,8 @@ from scaling.hardware.prices import ANY, Prices, providers
 from scaling.messages import say
 from scaling.readers import paths
 from scaling.records.counts import format_count
-from scaling.report import cost_text
 from scaling.report.console import plain
+from scaling.report.text import cost as cost_text
 
 _NUMBER = r"(\d{1,9}(?:\.\d*)?|\.\d+)"
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}

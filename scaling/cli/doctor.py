@@ -13,7 +13,7 @@ from scaling.hardware.discovery import discover
 from scaling.readers import paths
 from scaling.records.findings import Finding
 from scaling.records.machine import Topology
-from scaling.report.findings import print_diagnosis
+from scaling.report.text.findings import print_diagnosis
 
 
 @click.command()

@@ -15,7 +15,7 @@ from scaling.errors import UsageError
 from scaling.messages import say
 from scaling.readers import paths
 from scaling.report.console import plain
-from scaling.report.what_if_text import print_predictions
+from scaling.report.text.what_if import print_predictions
 
 _WHOLE = click.IntRange(1, 2**24)
 _AS_MEASURED: list[Any] = [None]

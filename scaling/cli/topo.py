@@ -4,7 +4,7 @@ import click
 
 from scaling.hardware.discovery import discover
 from scaling.records.storage import to_json
-from scaling.report.topology import print_topology
+from scaling.report.text.topology import print_topology
 
 
 @click.command()

@@ -8,7 +8,7 @@ from scaling.cli.starting import WithSettings, again, stoppable
 from scaling.messages import say
 from scaling.readers import paths
 from scaling.report import wandb
-from scaling.report.tuning_text import print_tuning
+from scaling.report.text.tuning import print_tuning
 from scaling.report.writer import write_report
 from scaling.study.tune.planning import plan_tunings
 from scaling.study.tune.tuner import tune

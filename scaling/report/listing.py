@@ -9,12 +9,12 @@ from scaling.records.machine import NcclLog, Ports, Topology
 from scaling.records.runs import Collective, Run, Train
 from scaling.records.tuning import Tuning
 from scaling.report import tables
-from scaling.report.acceptance import print_acceptance
 from scaling.report.console import print_lines, some
-from scaling.report.machine_text import print_nccl_log, print_ports
 from scaling.report.terminal import RunPrinter
-from scaling.report.topology import print_topology
-from scaling.report.tuning_text import print_tuning
+from scaling.report.text.acceptance import print_acceptance
+from scaling.report.text.machine import print_nccl_log, print_ports
+from scaling.report.text.topology import print_topology
+from scaling.report.text.tuning import print_tuning
 
 
 def print_records(records: Iterable[Record]) -> None:

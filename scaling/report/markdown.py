@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from scaling.messages import counted
 from scaling.report.console import Table, plain
-from scaling.report.section import Section
+from scaling.report.sections.base import Section
 
 _MOST_ROWS = 12
 

@@ -10,9 +10,9 @@ from scaling.records.base import Record
 from scaling.records.mig import Mig
 from scaling.records.runs import Run, Train
 from scaling.records.units import format_bandwidth, format_size, format_time
-from scaling.report import causes, mig_text, train_text
 from scaling.report.console import UNKNOWN, Table, cell
-from scaling.report.machine_text import provenance
+from scaling.report.text import causes, mig, train
+from scaling.report.text.machine import provenance
 
 CROWDED = "more ranks than cores"
 _MOST_GROUPS = 12
@@ -115,7 +115,7 @@ def cause_tables(curves: Sequence[Curve]) -> list[Table]:
 
 def straggler_tables(records: Sequence[Record]) -> list[Table]:
     rows = [
-        [run.id or run.workload, train_text.stragglers(run)]
+        [run.id or run.workload, train.stragglers(run)]
         for run in records
         if isinstance(run, Train) and run.stragglers
     ]
@@ -180,7 +180,7 @@ def trouble_tables(records: Sequence[Record]) -> list[Table]:
 
 def mig_tables(records: Sequence[Record]) -> list[Table]:
     runs = [each for each in records if isinstance(each, Mig) and each.tenants]
-    return [table for run in runs for table in mig_text.tables_of(run)]
+    return [table for run in runs for table in mig.tables_of(run)]
 
 
 def print_summary(records: Sequence[Record]) -> None:

@@ -7,17 +7,10 @@ from scaling.records.mig import Mig
 from scaling.records.roofline import Roofline
 from scaling.records.runs import Collective, Run, Train
 from scaling.records.units import format_bandwidth
-from scaling.report import (
-    links_text,
-    mig_text,
-    prediction_text,
-    roofline_text,
-    sweep_text,
-    train_text,
-)
 from scaling.report.console import cell, plain, print_lines, some
-from scaling.report.machine_text import provenance
-from scaling.report.trace_text import trace_facts
+from scaling.report.text import links, mig, prediction, roofline, sweep, train
+from scaling.report.text.machine import provenance
+from scaling.report.text.trace import trace_facts
 
 
 class RunPrinter:
@@ -35,10 +28,10 @@ class RunPrinter:
     def print_rest(self) -> None:
         self.print_new()
         if isinstance(self._run, Mig) and self._run.tenants:
-            for table in mig_text.tables_of(self._run):
+            for table in mig.tables_of(self._run):
                 table.print()
         if isinstance(self._run, Roofline):
-            for table in roofline_text.tables_of(self._run):
+            for table in roofline.tables_of(self._run):
                 table.print()
         print_lines(_closing(self._run))
 
@@ -50,9 +43,9 @@ def headline(run: Run) -> str:
     if isinstance(run, Train):
         return f"{cell(run.samples_per_s, ',.1f')} samples/s"
     if isinstance(run, Links):
-        return plain(" ".join(links_text.verdict_of(run)))
+        return plain(" ".join(links.verdict_of(run)))
     if isinstance(run, Roofline) and run.roofs:
-        return plain(roofline_text.in_words(run.roofs[0])) or "ok"
+        return plain(roofline.in_words(run.roofs[0])) or "ok"
     peak = summarise(run.points).peak_busbw_bytes_per_s if isinstance(run, Collective) else None
     return f"peak busbw {format_bandwidth(peak)}" if peak else "ok"
 
@@ -68,23 +61,23 @@ def _opening(run: Run) -> list[str]:
 def _rows(run: Run) -> list[str]:
     if not isinstance(run, Collective):
         return []
-    return (prediction_text if run.origin == "predicted" else sweep_text).rows_of(run)
+    return (prediction if run.origin == "predicted" else sweep).rows_of(run)
 
 
 def _closing(run: Run) -> list[str]:
     facts: dict[str, str] = {}
     if isinstance(run, Collective) and run.points:
-        facts = sweep_text.facts_of(run)
+        facts = sweep.facts_of(run)
     elif isinstance(run, Train) and run.samples_per_s:
-        facts = train_text.facts_of(run)
+        facts = train.facts_of(run)
     if isinstance(run, Train) and run.trace:
         facts = trace_facts(run, run.trace)
     lines = [f"{name:<23} {value}" for name, value in facts.items()]
     if isinstance(run, Links):
-        lines += links_text.lines_of(run)
+        lines += links.lines_of(run)
     if run.oversubscribed and not run.emulation:
         lines.append("note: more ranks than cores, so these times show the shortage of cores")
-    lines += prediction_text.basis_of(run)
+    lines += prediction.basis_of(run)
     lines += some([f"warning: {warning}" for warning in run.warnings])
     if run.status != "ok":
         lines.append(f"{run.status}: {run.error or 'the run has not ended, or was killed'}")

@@ -17,11 +17,12 @@ from scaling.files import replace_text
 from scaling.messages import counted
 from scaling.records.base import Record
 from scaling.records.runs import Run
-from scaling.report import markdown, spreadsheet, style
+from scaling.report import markdown, spreadsheet
 from scaling.report.console import Table, plain
+from scaling.report.figures import style
 from scaling.report.pages import render
-from scaling.report.section import Section
 from scaling.report.sections import answers, sections_of
+from scaling.report.sections.base import Section
 from scaling.report.wording import listed
 
 # Files that are there even with nothing to draw, and what they say then.

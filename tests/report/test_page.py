@@ -11,10 +11,11 @@ from scaling.analysis.efficiency import efficiency_curves
 from scaling.analysis.sweep import sweeps
 from scaling.records.machine import Gpu
 from scaling.records.runs import Rank
-from scaling.report import figures, sweep_figures, topology_figure
 from scaling.report.console import Table
-from scaling.report.section import Section
+from scaling.report.figures import node as topology_figure
+from scaling.report.figures import ranks, sizes
 from scaling.report.sections import answers, reproduce, sections_of
+from scaling.report.sections.base import Section
 from scaling.report.sources import shortened
 from scaling.report.writer import write_report
 from scaling.study.plan import make_plan
@@ -113,15 +114,15 @@ def test_a_fault_is_the_first_thing_to_change():
 
 def test_many_workloads_give_a_few_panels_with_the_worst_first():
     runs = [train(n, 1 + (n - 1) / k, workload=f"job {k}") for k in range(1, 30) for n in (1, 2)]
-    figure = figures.efficiency(efficiency_curves(runs))
+    figure = ranks.efficiency(efficiency_curves(runs))
     assert figure.axes[0].get_title("left") == "MEASURED: job 29"
     assert figure.get_suptitle().startswith("8 of 29")
 
 
 def test_many_sweeps_are_shared_out_and_many_groups_drawn_as_one():
     runs = [collective(n, {8: 1}, fabric=f) for f in ("nvlink", "pcie") for n in range(2, 9)]
-    assert list(map(len, sweep_figures.panels_of(sweeps(runs)))) == [4, 3, 4, 3]
-    ((line,),) = sweep_figures.panels_of(sweeps([large.collective(9, 2, 2, group="node")]))
+    assert list(map(len, sizes.panels_of(sweeps(runs)))) == [4, 3, 4, 3]
+    ((line,),) = sizes.panels_of(sweeps([large.collective(9, 2, 2, group="node")]))
     assert "median of 9 groups" in line.label
 
 

@@ -20,8 +20,8 @@ from scaling.readers import paths
 from scaling.records import storage
 from scaling.records.machine import NcclLog
 from scaling.records.tuning import Trial, Tuning
-from scaling.report.tuning_lines import lines_to_paste
-from scaling.report.tuning_text import sentences_of
+from scaling.report.text.tuning import sentences_of
+from scaling.report.text.tuning_lines import lines_to_paste
 from scaling.study import launchers
 from scaling.study.launchers.base import Layout
 from scaling.study.tune import budget

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 import matplotlib
 
 from scaling.records.base import Record
-from scaling.report import style
-from scaling.report.section import Section
+from scaling.report.figures import style
 from scaling.report.sections import (
     bandwidth,
     causes,
@@ -25,6 +24,7 @@ from scaling.report.sections import (
     trouble,
     tuning,
 )
+from scaling.report.sections.base import Section
 from scaling.report.sources import shortened
 
 _CHANGE = "What to change"

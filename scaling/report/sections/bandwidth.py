@@ -14,9 +14,10 @@ from scaling.messages import counted
 from scaling.records.base import Record
 from scaling.records.runs import Point
 from scaling.records.units import format_bandwidth
-from scaling.report import style, sweep_figures, tables
-from scaling.report.section import Section
-from scaling.report.sweep_figures import Line
+from scaling.report import tables
+from scaling.report.figures import sizes, style
+from scaling.report.figures.sizes import Line
+from scaling.report.sections.base import Section
 from scaling.report.wording import ORIGINS, listed, on_fabric
 
 _GUIDE = (
@@ -27,16 +28,16 @@ _GUIDE = (
 
 
 def section(records: Sequence[Record]) -> Section | None:
-    found = sweep_figures.having(sweeps(records), _busbw)
+    found = sizes.having(sweeps(records), _busbw)
     if not found:
         return None
-    panels = sweep_figures.panels_of(found)
+    panels = sizes.panels_of(found)
     ideals = {
         (id(top.sweep.run), top.sweep.name): top.healthy.ranges[0]
         for top in plateaus(Evidence(records))
         if top.healthy and len(top.healthy.ranges) == 1  # several where the fabric is not known
     }
-    figure = sweep_figures.draw(panels, _busbw, "bus bandwidth", 8, partial(_finish, ideals))
+    figure = sizes.draw(panels, _busbw, "bus bandwidth", 8, partial(_finish, ideals))
     origins = [[each for each in found if each.run.origin == origin] for origin in ORIGINS]
     return Section(
         "Bandwidth",
@@ -48,7 +49,7 @@ def section(records: Sequence[Record]) -> Section | None:
         opening="\n".join(
             f"{ORIGINS[own[0].run.origin]}: {_answer(own)}" for own in origins if own
         ),
-        details=[sweep_figures.by_size(lines, _busbw, format_bandwidth) for lines in panels],
+        details=[sizes.by_size(lines, _busbw, format_bandwidth) for lines in panels],
     )
 
 

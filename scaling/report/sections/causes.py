@@ -9,9 +9,11 @@ from scaling.messages import counted
 from scaling.records.base import Record
 from scaling.records.runs import Train
 from scaling.records.units import format_time
-from scaling.report import causes, causes_figure, tables
+from scaling.report import tables
 from scaling.report.console import Table, cell
-from scaling.report.section import Section
+from scaling.report.figures import steps
+from scaling.report.sections.base import Section
+from scaling.report.text import causes
 from scaling.report.wording import ORIGINS, on_fabric
 
 _TITLE = "Where the time goes"
@@ -34,10 +36,10 @@ def section(records: Sequence[Record]) -> Section | None:
         if run.breakdown_s and run.step_time_s and (run.workload, run.origin) not in known
     ]
     alone.sort(key=lambda run: _shares(run).get("compute", 0))
-    figures = {"causes": causes_figure.losses(explained)} if explained else {}
+    figures = {"causes": steps.losses(explained)} if explained else {}
     if alone:
         bars = [(_name(run), run.origin, _shares(run)) for run in alone[:_MOST_BARS]]
-        figures["steps"] = causes_figure.steps(bars)
+        figures["steps"] = steps.steps(bars)
     opening, advice = _answer(curves, explained, alone)
     found = tables.cause_tables(curves) + [_steps_table(alone)] * bool(alone)
     found += tables.straggler_tables(runs)

@@ -11,8 +11,9 @@ from scaling.analysis.grouping import grouped
 from scaling.hardware.prices import Prices
 from scaling.records.base import Record
 from scaling.records.counts import format_count
-from scaling.report import cost_text, style
-from scaling.report.section import Section
+from scaling.report.figures import style
+from scaling.report.sections.base import Section
+from scaling.report.text import cost as cost_text
 
 _AMOUNTS: dict[cost.Unit, int] = {"tokens": 10**10, "samples": 10**8}
 _MOST_MODELS, _MOST_CURVES = 3, 6

@@ -7,9 +7,10 @@ from scaling.messages import counted
 from scaling.records.base import Record
 from scaling.records.runs import Train
 from scaling.records.tuning import Tuning
-from scaling.report import figures, style, tables
+from scaling.report import tables
 from scaling.report.console import Table
-from scaling.report.section import Section
+from scaling.report.figures import ranks, style
+from scaling.report.sections.base import Section
 from scaling.report.wording import ORIGINS, listed, on_fabric
 
 _VERDICTS = {0.85: "well", 0.7: "fairly well", 0.0: "poorly"}
@@ -37,7 +38,7 @@ def section(records: Sequence[Record]) -> Section | None:
     profiled = any(isinstance(run, Train) and run.profiled for run in records)
     return Section(
         "Efficiency",
-        figures={"efficiency": figures.efficiency(scaled)},
+        figures={"efficiency": ranks.efficiency(scaled)},
         tables=[tables.largest_runs_table(scaled)] if many else each,
         guide=_GUIDE + " Profiled runs are left out of every curve." * profiled,
         opening=opening,

@@ -10,7 +10,7 @@ from scaling.messages import counted
 from scaling.records.base import Record
 from scaling.records.findings import Finding, Severity
 from scaling.report.console import Table
-from scaling.report.section import Section
+from scaling.report.sections.base import Section
 from scaling.report.wording import listed, some
 
 _HEADERS = ["severity", "what was found", "what to do"]

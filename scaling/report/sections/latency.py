@@ -9,8 +9,8 @@ from scaling.analysis.sweep import sweeps
 from scaling.records.base import Record
 from scaling.records.runs import Point
 from scaling.records.units import format_time
-from scaling.report import sweep_figures
-from scaling.report.section import Section
+from scaling.report.figures import sizes
+from scaling.report.sections.base import Section
 
 _GUIDE = (
     "Where a curve is flat, a call takes the same time whatever its size: that is the latency, "
@@ -19,17 +19,17 @@ _GUIDE = (
 
 
 def section(records: Sequence[Record]) -> Section | None:
-    found = sweep_figures.having(sweeps(records), _time)
+    found = sizes.having(sweeps(records), _time)
     if not found:
         return None
-    panels = sweep_figures.panels_of(found)
-    figure = sweep_figures.draw(panels, _time, "time a call", 4, _finish)
+    panels = sizes.panels_of(found)
+    figure = sizes.draw(panels, _time, "time a call", 4, _finish)
     emulated = any(each.run.origin == "emulated" for each in found)
     return Section(
         "Latency",
         figures={"latency": figure},
         guide=_GUIDE + " An emulated latency is this machine's, and not the fabric's." * emulated,
-        details=[sweep_figures.by_size(lines, _time, format_time) for lines in panels],
+        details=[sizes.by_size(lines, _time, format_time) for lines in panels],
     )
 
 

@@ -7,9 +7,10 @@ from scaling.analysis.grouping import grouped
 from scaling.records.base import Record
 from scaling.records.links import Links, Pair
 from scaling.records.units import format_bandwidth, format_time
-from scaling.report import heat_map, links_text
 from scaling.report.console import Table
-from scaling.report.section import Section
+from scaling.report.figures import heat_map
+from scaling.report.sections.base import Section
+from scaling.report.text import links
 from scaling.report.wording import ORIGINS, some
 
 _MOST_PAIRS = 120
@@ -27,7 +28,7 @@ def section(records: Sequence[Record]) -> Section | None:
     verdicts = [
         f"{run.id or run.workload}, {run.origin}. {line}"
         for run in runs
-        for line in some(links_text.verdict_of(run), 4)
+        for line in some(links.verdict_of(run), 4)
     ]
     rows = [
         _row(run, pairs)

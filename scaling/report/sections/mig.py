@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from scaling.records.base import Record
-from scaling.report.section import Section
+from scaling.report.sections.base import Section
 from scaling.report.tables import mig_tables
 
 

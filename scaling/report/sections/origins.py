@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from scaling.records.base import Record
 from scaling.records.runs import Run
-from scaling.report.section import Section
+from scaling.report.sections.base import Section
 
 
 def section(records: Sequence[Record]) -> Section | None:

@@ -15,10 +15,11 @@ from scaling.messages import counted
 from scaling.records.base import Record
 from scaling.records.runs import NO_FABRIC, Collective, Run, Train
 from scaling.records.units import format_bandwidth, format_size, format_time
-from scaling.report import prediction_text, style
 from scaling.report.console import Table
-from scaling.report.section import Section
-from scaling.report.what_if_text import training_tables
+from scaling.report.figures import style
+from scaling.report.sections.base import Section
+from scaling.report.text import prediction as prediction_text
+from scaling.report.text.what_if import training_tables
 
 _RANGE = "predicted range"
 _MOST_CURVES = 3  # of those that a collective's prediction was made from

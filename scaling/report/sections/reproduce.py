@@ -8,7 +8,7 @@ from scaling.analysis.grouping import grouped
 from scaling.records.base import Record
 from scaling.records.runs import Run
 from scaling.report.console import Table
-from scaling.report.section import Section
+from scaling.report.sections.base import Section
 from scaling.report.wording import listed
 
 _MOST_COMMANDS = 8

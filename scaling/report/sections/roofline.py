@@ -9,9 +9,11 @@ from scaling.analysis.steps import Step, steps_of
 from scaling.messages import counted
 from scaling.records.base import Record
 from scaling.records.roofline import Roof, Roofline
-from scaling.report import roofline_figure, roofline_text, style
 from scaling.report.console import Table
-from scaling.report.section import Section
+from scaling.report.figures import roofs as roofline_figure
+from scaling.report.figures import style
+from scaling.report.sections.base import Section
+from scaling.report.text import roofline
 
 _MOST_KINDS = 4
 _GUIDE = (
@@ -31,12 +33,12 @@ def section(records: Sequence[Record]) -> Section | None:
         style.say_left_out(figures["roofline"], len(roofed), "the first kinds of device")
     if swept := [(run, roof) for run, roof in kinds if run.points_of(roof, "working_set")]:
         figures["hierarchy"] = roofline_figure.hierarchies(swept[:_MOST_KINDS])
-    tables, details = roofline_text.step_tables(records), []
+    tables, details = roofline.step_tables(records), []
     for same in (runs := grouped(kinds, lambda each: id(each[0]))):
         run, roofs = same[0][0], [roof for _, roof in same]
         whose = f": {run.workload}" * (len(runs) > 1)
-        tables += _titled(roofline_text.ceiling_tables(run, roofs), whose)
-        details += _titled(roofline_text.point_tables(run, roofs), whose)
+        tables += _titled(roofline.ceiling_tables(run, roofs), whose)
+        details += _titled(roofline.point_tables(run, roofs), whose)
     opening = [*_ceilings(*kinds[0]), *_training(steps)]
     sentences = opening + _fusion(*kinds[0])
     guide, title = _GUIDE * bool(roofed), "One device's ceilings"
@@ -48,7 +50,7 @@ def _titled(tables: list[Table], suffix: str) -> list[Table]:
 
 
 def _ceilings(run: Roofline, roof: Roof) -> list[str]:
-    if not (figures := roofline_text.in_words(roof)):
+    if not (figures := roofline.in_words(roof)):
         return []
     said = f"At best, as {run.origin}, {roof.title} gives {figures}."
     precision = training_precision(roof)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from scaling.analysis.grouping import grouped
 from scaling.records.base import Record
-from scaling.report import figures, style, tables
-from scaling.report.section import Section
+from scaling.report import tables
+from scaling.report.figures import ranks, style
+from scaling.report.sections.base import Section
 
 _GUIDE = (
     "Speed-up is throughput against that of the smallest run: the gap to the ideal line is what "
@@ -19,11 +20,11 @@ def section(records: Sequence[Record]) -> Section | None:
     scaled = [curve for curve in curves if curve.scales[1:]]
     if not scaled:
         return None
-    drawn = {"speedup": figures.speedup(scaled)}
+    drawn = {"speedup": ranks.speedup(scaled)}
     # Imported tables count images, tokens or anything else, and cannot share an axis.
     own = grouped((c for c in curves if c.origin != "imported"), lambda curve: curve.origin)
     if rivals := [curve for same in own if same[1:] for curve in same]:
-        drawn["throughput"] = figures.throughput(rivals)
+        drawn["throughput"] = ranks.throughput(rivals)
     table = tables.largest_runs_table(scaled)
     if len(tables.families(scaled)) > style.MOST_PANELS:  # Efficiency shows it already
         return Section("Speed-up", figures=drawn, guide=_GUIDE, details=[table])

@@ -8,9 +8,10 @@ from scaling.analysis.grouping import grouped
 from scaling.records.base import Record
 from scaling.records.machine import Nic, Topology
 from scaling.records.units import format_rate
-from scaling.report import style, topology_figure
 from scaling.report.console import UNKNOWN, Table
-from scaling.report.section import Section
+from scaling.report.figures import node as topology_figure
+from scaling.report.figures import style
+from scaling.report.sections.base import Section
 from scaling.report.wording import listed
 
 _MOST_DRAWN = 3

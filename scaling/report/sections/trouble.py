@@ -7,7 +7,7 @@ from scaling.messages import counted
 from scaling.records.base import Record, Status
 from scaling.records.runs import Run
 from scaling.report.console import Table
-from scaling.report.section import Section
+from scaling.report.sections.base import Section
 from scaling.report.tables import titled, trouble_tables
 from scaling.report.wording import listed
 

@@ -8,10 +8,10 @@ from matplotlib.figure import Figure
 
 from scaling.records.base import Record
 from scaling.records.tuning import Tuning
-from scaling.report import style
-from scaling.report.section import Section
-from scaling.report.tuning_lines import lines_to_paste
-from scaling.report.tuning_text import sentences_of, spoken, table_of, title_of, verdict_of
+from scaling.report.figures import style
+from scaling.report.sections.base import Section
+from scaling.report.text.tuning import sentences_of, spoken, table_of, title_of, verdict_of
+from scaling.report.text.tuning_lines import lines_to_paste
 
 
 def section(records: Sequence[Record]) -> Section | None:

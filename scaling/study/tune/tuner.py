@@ -14,7 +14,7 @@ from scaling.records import storage
 from scaling.records.runs import Run, Train
 from scaling.records.tuning import Candidate, Confirmation, Trial, Tuning, differing
 from scaling.report.terminal import headline
-from scaling.report.tuning_text import spoken
+from scaling.report.text.tuning import spoken
 from scaling.study.launchers.base import PlannedRun
 from scaling.study.plan import Plan
 from scaling.study.progress import describe

@@ -11,8 +11,8 @@ from scaling.analysis.grouping import grouped
 from scaling.analysis.steps import Step
 from scaling.records.roofline import Ceilings, Kernel, Roof, Roofline
 from scaling.records.units import format_bandwidth, format_flops
-from scaling.report import style
-from scaling.report.roofline_text import where
+from scaling.report.figures import style
+from scaling.report.text.roofline import where
 
 Measured = tuple[Roofline, Roof]
 

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Arc, Rectangle
 
 from scaling.records.machine import Gpu, Nic, Topology
-from scaling.report import style
+from scaling.report.figures import style
 
 Device = Gpu | Nic
 _SWITCH = {"PIX", "PXB"}

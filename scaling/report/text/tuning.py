@@ -6,7 +6,7 @@ from scaling.messages import counted
 from scaling.records.tuning import Candidate, Trial, Tuning
 from scaling.records.units import format_time
 from scaling.report.console import UNKNOWN, Table, plain
-from scaling.report.tuning_lines import lines_to_paste
+from scaling.report.text.tuning_lines import lines_to_paste
 
 
 def print_tuning(record: Tuning) -> None:

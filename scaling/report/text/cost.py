@@ -6,7 +6,7 @@ from scaling.analysis import cost
 from scaling.analysis.cost import Option
 from scaling.messages import counted
 from scaling.report.console import UNKNOWN, Table, cell
-from scaling.report.what_if_text import known_columns, memory_text
+from scaling.report.text.what_if import known_columns, memory_text
 
 _HEADERS = ["device", "settings", "fabric", "origin", "ranks", "efficiency", "hours", "GPU-hours"]
 

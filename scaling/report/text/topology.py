@@ -6,7 +6,7 @@ from scaling.messages import counted
 from scaling.records.machine import Gpu, Port, Topology
 from scaling.records.units import format_bandwidth, format_rate, format_size
 from scaling.report.console import UNKNOWN, cell, plain, print_table
-from scaling.report.machine_text import provenance
+from scaling.report.text.machine import provenance
 
 LEGEND = {
     "NV#": "that many NVLinks, direct or through NVSwitch",

@@ -9,9 +9,9 @@ from matplotlib.ticker import PercentFormatter
 from scaling.analysis.efficiency import Curve
 from scaling.analysis.losses import Loss
 from scaling.messages import counted
-from scaling.report import style
-from scaling.report.causes import CAUSES, spoken
+from scaling.report.figures import style
 from scaling.report.tables import name_of
+from scaling.report.text.causes import CAUSES, spoken
 
 _OTHER_PARTS = {"copies": "#999933", "idle": "#555555"}  # of a profiler's trace
 _COLOURS = {name: cause.colour for name, cause in CAUSES.items()} | _OTHER_PARTS

@@ -11,8 +11,8 @@ from scaling.analysis.sweep import Sweep
 from scaling.messages import counted
 from scaling.records.runs import Collective, Point
 from scaling.records.units import format_size
-from scaling.report import style
 from scaling.report.console import Table
+from scaling.report.figures import style
 from scaling.report.tables import CROWDED, peak_of, titled
 
 Value = Callable[[Point], float | None]

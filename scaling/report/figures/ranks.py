@@ -9,7 +9,7 @@ from matplotlib.ticker import FuncFormatter, NullLocator
 from scaling.analysis.efficiency import Curve, Scale
 from scaling.analysis.grouping import grouped
 from scaling.messages import counted
-from scaling.report import style
+from scaling.report.figures import style
 from scaling.report.tables import CROWDED, families, name_of, worst_first
 
 _MOST_BARS = 12

@@ -9,7 +9,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from scaling.analysis.grouping import grouped
 from scaling.records.links import Links, Pair
-from scaling.report import style
+from scaling.report.figures import style
 
 _MOST_LABELLED = 10
 

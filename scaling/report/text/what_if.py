@@ -9,9 +9,9 @@ from scaling.analysis.prediction.errors import Error, rate_range
 from scaling.messages import counted
 from scaling.records.runs import Run, Train
 from scaling.records.units import format_size, format_time
-from scaling.report import prediction_text
 from scaling.report.console import UNKNOWN, Table, cell
 from scaling.report.terminal import RunPrinter
+from scaling.report.text import prediction
 
 _HEADERS = ["fabric", "origin", "ranks", "nodes", "step time"]
 
@@ -23,7 +23,7 @@ def print_predictions(records: Sequence[Run], errors: Sequence[Error]) -> None:
         print()
         RunPrinter(run).print_rest()
     if errors:
-        prediction_text.error_table(errors).print()
+        prediction.error_table(errors).print()
 
 
 def training_tables(runs: Sequence[Train]) -> list[Table]:

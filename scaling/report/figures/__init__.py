@@ -1,0 +1,1 @@
+"""The drawings. `style` gives them one look."""

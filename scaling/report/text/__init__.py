@@ -1,0 +1,1 @@
+"""Each kind of record in words and tables. Nothing here loads matplotlib."""
