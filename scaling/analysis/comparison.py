@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from scaling.analysis.grouping import grouped
 from scaling.analysis.samples import over_ranks
-from scaling.analysis.sweep import scatter, summarise
+from scaling.analysis.sweep import PLACES, scatter, summarise
 from scaling.config.overrides import flattened
 from scaling.records.intervals import Mean, ratio_bounds
 from scaling.records.links import Links
@@ -21,6 +21,7 @@ Verdict = Literal["faster", "slower", "same", "inconclusive"]
 _LEAST_SPREAD = 0.02
 _LEAST_SPREAD_ON_CPU = 0.15
 _SPREAD_OF_LATENCY = 0.5
+_ALWAYS_DIFFERENT = ("config.out", "environment.variables.SLURM_JOB_ID")
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,7 @@ class _Timing:
     """One point of one launch."""
 
     what: str  # has to match
-    details: tuple[
-        tuple[str, Any], ...
-    ]  # may differ, the last ones first, if nothing matches better
+    details: tuple[tuple[str, Any], ...]  # may differ, the last first, if nothing matches better
     seconds: float
     guessed_spread: float
 
@@ -120,7 +119,7 @@ def _timings(run: Run) -> Iterator[_Timing]:
         latency_s, noise = summarise(run.points).latency_s or 0, scatter(run.points)
         for point in run.points:
             if point.time_s and point.size_bytes and not point.wrong:
-                place = {True: "in place", False: "out of place", None: None}[point.in_place]
+                place = PLACES[point.in_place]
                 own = [("", each) for each in (point.dtype, point.reduction, point.group, place)]
                 size = f"{format_size(point.size_bytes)} ({point.size_bytes})"
                 what = f"{run.op or 'unknown collective'}, {ranks}, {size}"
@@ -184,9 +183,6 @@ def differences(before: Sequence[Run], after: Sequence[Run]) -> list[Difference]
         if old != new and name.partition(".")[0] in recorded and name not in _ALWAYS_DIFFERENT:
             found.append(Difference(name, old, new))
     return found
-
-
-_ALWAYS_DIFFERENT = ("config.out", "environment.variables.SLURM_JOB_ID")
 
 
 def _facts(run: Run) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The time and the money that a stated amount of training takes, at each scale."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from scaling.analysis.efficiency import Curve, Scale, efficiency_curves
@@ -10,6 +10,7 @@ from scaling.analysis.prediction.errors import rate_range
 from scaling.analysis.prediction.naming import device_in
 from scaling.hardware.prices import Price, Prices
 from scaling.records.base import Record
+from scaling.records.counts import counts_tokens
 from scaling.records.runs import NO_FABRIC, Train
 
 Unit = Literal["samples", "tokens"]
@@ -48,17 +49,20 @@ class Option:
 
 def options(records: Iterable[Record], amount: int, unit: Unit, prices: Prices) -> list[Option]:
     """From the runs whose throughput can be counted in `unit`."""
-    found = [
-        _option(curve, scale, amount / rate, prices)
-        for curve in efficiency_curves(records)
-        for scale in curve.scales
-        # A baseline that was only made up for a prediction's efficiency is no option.
-        if scale.run.origin != "predicted" or scale.run.prediction
-        if (rate := _rate(scale, unit))
-    ]
-    # The curves of a workload share their baseline, and a result outranks its prediction.
+    scales = [(curve, scale) for curve in efficiency_curves(records) for scale in curve.scales]
+    results = {_point(scale.run) for _, scale in scales if scale.run.origin != "predicted"}
+    tables = {scale.run.source for _, scale in scales} - {None}
+    found = []
+    for curve, scale in scales:
+        run, rate = scale.run, _rate(scale, unit)
+        # A result outranks its prediction, and a prediction's made-up baseline is no option.
+        if rate and (run.origin != "predicted" or (run.prediction and _point(run) not in results)):
+            # A table's name is needed only to tell it from another.
+            named = curve if len(tables) > 1 else replace(curve, variant=run.varied())
+            found.append(_option(named, scale, amount / rate, prices))
+    # The curves of a workload share their baseline.
     points = grouped(found, lambda o: (o.workload, o.variant, o.fabric, o.ranks, o.nodes))
-    return [min(same, key=lambda option: option.origin == "predicted") for same in points]
+    return [same[0] for same in points]
 
 
 def by_model(found: Iterable[Option]) -> list[list[Option]]:
@@ -90,6 +94,11 @@ def largest_efficient(found: Sequence[Option], efficiency: float) -> list[Option
     ]
 
 
+def _point(run: Train) -> Hashable:
+    links = (run.fabric, run.nodes) if run.world_size > 1 else None
+    return run.workload, run.varied(), run.world_size, links
+
+
 def _fitting(found: Sequence[Option]) -> list[Option]:
     return [each for each in found if not each.out_of_memory]
 
@@ -98,8 +107,7 @@ def _rate(scale: Scale, unit: Unit) -> float | None:
     """In real time, also where an emulated GPU's was stretched."""
     run = scale.run
     rate = scale.samples_per_s * ((run.emulation and run.emulation.stretch) or 1)
-    of_tokens = (run.unit or "").lower().startswith(("tok", "word"))  # so a table may count
-    if of_tokens:
+    if counts_tokens(run.unit):
         return rate if unit == "tokens" else None
     if unit == "samples":
         return rate

@@ -43,12 +43,7 @@ class Curve:
 
 def efficiency_curves(records: Iterable[Record]) -> list[Curve]:
     """A curve for each workload, origin and fabric, from unprofiled runs that ended well."""
-    runs = [
-        each
-        for each in records
-        if isinstance(each, Train) and each.status == "ok"
-        if each.samples_per_s and not each.profiled
-    ]
+    runs = [each for each in records if isinstance(each, Train) and each.has_true_throughput()]
     runs.sort(key=lambda run: (run.origin != "measured", run.workload, run.varied()))
     curves = []
     for family in grouped(runs, lambda run: (run.workload, _variant(run), run.origin, run.scaling)):

@@ -2,6 +2,8 @@
 
 from scaling.config.settings import MlpShape, Model, TransformerShape
 
+ADAM_BYTES = 28  # a weight and two moments read and written, and a gradient read, in fp32
+
 
 def flops_per_sample(shape: Model) -> float | None:
     """None for a model whose work has to be counted by running it."""

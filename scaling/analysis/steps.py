@@ -6,7 +6,7 @@ from statistics import fmean
 
 from pydantic import TypeAdapter, ValidationError
 
-from scaling.analysis.flops import bytes_per_pass
+from scaling.analysis.flops import ADAM_BYTES, bytes_per_pass
 from scaling.analysis.grouping import grouped
 from scaling.analysis.roofline import ceilings_under
 from scaling.config.settings import Model
@@ -14,7 +14,6 @@ from scaling.records.base import Record
 from scaling.records.roofline import Roof, Roofline
 from scaling.records.runs import Train
 
-_ADAM_BYTES = 28  # a weight and two moments read and written, and a gradient read, in fp32
 _MODEL: TypeAdapter[Model] = TypeAdapter(Model)
 
 
@@ -40,8 +39,8 @@ def steps_of(records: Sequence[Record]) -> list[Step]:
     runs = [
         run
         for run in records
-        if isinstance(run, Train) and run.status == "ok" and not run.profiled
-        if rooflines and run.origin != "predicted" and run.flops_per_sample and run.samples_per_s
+        if isinstance(run, Train) and run.has_true_throughput()
+        if rooflines and run.origin != "predicted" and run.flops_per_sample
     ]
     steps = []
     for repeats in grouped(
@@ -69,4 +68,4 @@ def _intensity(run: Train) -> float | None:
     if not moved or (run.config or {}).get("command"):  # whose model is not the config's
         return None
     flops = passes * run.batch_size * run.flops_per_sample
-    return flops / (passes * moved + _ADAM_BYTES * run.parameters)
+    return flops / (passes * moved + ADAM_BYTES * run.parameters)

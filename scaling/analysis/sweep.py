@@ -13,7 +13,7 @@ from scaling.records.intervals import relative_half_width
 from scaling.records.runs import Collective, Point
 
 _SMALL_BYTES = 1024
-_PLACES = {True: "in place", False: "out of place", None: None}
+PLACES = {True: "in place", False: "out of place", None: None}
 _curve_of = attrgetter("group", "in_place", "dtype", "reduction", "root")
 
 
@@ -59,7 +59,7 @@ def series(points: Sequence[Point]) -> dict[str, list[Point]]:
     names = {
         (group, in_place, dtype, reduction, root): (
             group,
-            _PLACES[in_place],
+            PLACES[in_place],
             dtype,
             reduction,
             None if root is None else f"root {root}",

@@ -20,7 +20,7 @@ from scaling.report.console import plain
 from scaling.report.text import cost as cost_text
 
 _NUMBER = r"(\d{1,9}(?:\.\d*)?|\.\d+)"
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 
 def _price(text: str) -> tuple[str, float]:
@@ -31,10 +31,10 @@ def _price(text: str) -> tuple[str, float]:
 
 
 def _deadline_s(text: str) -> float:
-    match = re.fullmatch(rf"{_NUMBER} ?([smhd]?)", text.strip().lower())
+    match = re.fullmatch(rf"{_NUMBER} ?(s|m|min|h|hours?|d|days?|w|weeks?|)", text.strip().lower())
     if not match or not float(match[1]):
         raise ValueError("a deadline is hours above 0, or has a unit: 36, 90m, 12h, 7d")
-    return float(match[1]) * _SECONDS[match[2] or "h"]
+    return float(match[1]) * _SECONDS[match[2][:1] or "h"]
 
 
 @click.command()

@@ -1,11 +1,15 @@
 """The values that flags take: large counts, shares and lists."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 import click
 
+from scaling.hardware import catalogue
 from scaling.records.counts import parse_count
+
+_MOST = 2**24
 
 
 class Parsed(click.ParamType):
@@ -21,21 +25,30 @@ class Parsed(click.ParamType):
             self.fail(f"{value}: {error}", param, ctx)
 
 
-def several(name: str, each: click.ParamType) -> Parsed:
-    """Separated by commas, and in brackets if you like, as in an override."""
-    return Parsed(
-        f"{name},...",
-        lambda text: list(
-            dict.fromkeys(each(part.strip()) for part in text.strip("[]").split(","))
-        ),
-    )
+def several(flag: str, each: click.ParamType, **options: Any) -> Callable[[Any], Any]:
+    """A flag that takes a list: with commas, in brackets as in an override, or by repeating it."""
+
+    def values(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> list[Any]:
+        parts = [part.strip() for text in given for part in text.strip("[]").split(",")]
+        return list(dict.fromkeys(each(part, param, ctx) for part in parts))
+
+    metavar = f"{each.name.upper()},..."
+    return click.option(flag, multiple=True, callback=values, metavar=metavar, **options)
+
+
+def _whole(text: str) -> int:
+    if not re.fullmatch("[0-9]{1,8}", text) or not 1 <= int(text) <= _MOST:
+        raise ValueError(f"give a whole number from 1 to {_MOST:,}")
+    return int(text)
 
 
 def _share(text: str) -> float:
-    share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    match = re.fullmatch(r"([0-9]{0,3}\.?[0-9]{1,20}) ?(%?)", text)
+    share = float(match[1]) / (100 if match[2] else 1) if match else 0
     if not 0 < share <= 1:
         raise ValueError("a share is above 0 and at most 1, as in 0.8 or 80%")
     return share
 
 
-COUNT, SHARE = Parsed("count", parse_count), Parsed("share", _share)
+WHOLE, COUNT, SHARE = Parsed("n", _whole), Parsed("count", parse_count), Parsed("share", _share)
+GPU = Parsed("key", lambda key: catalogue.gpu(key).key)

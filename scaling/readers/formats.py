@@ -78,9 +78,9 @@ def read(file: IO[bytes], source: str) -> Iterator[Record]:
         for record in _read(file, source):
             if isinstance(record, Importable) and record.origin == "imported":
                 record.source = record.source or source
-                # Said here too, since a CSV or a comparison has no place for a record's warnings.
+                # Said here too, since what is made from a record has no place for its warnings.
                 for warning in getattr(record, "warnings", []):
-                    if UNREADABLE in warning and warning not in said:
+                    if (UNREADABLE in warning or record.kind == "train") and warning not in said:
                         say(f"warning: {source}: {warning}")
                         said.add(warning)
             yield record

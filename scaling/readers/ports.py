@@ -53,7 +53,8 @@ def read(lines: Iterable[str], source: str) -> list[Record]:
         if match.re in (_DEVICE, _PORT) and listing:
             if digits := match[4] if match.re is _DEVICE else match[1] or match[2]:
                 port = Port(device=listing.device, number=int(digits), firmware=listing.firmware)
-                if any((p.device, p.number) == (port.device, port.number) for p in _of(listing)):
+                listed = [(each.device, each.number) for each in listing.record.ports]
+                if (port.device, port.number) in listed:
                     listing = begin(by)  # the next host's listing, or another tool's
                     listing.device, listing.firmware = port.device, port.firmware
                 listing.port = port
@@ -66,11 +67,7 @@ def read(lines: Iterable[str], source: str) -> list[Record]:
             record.status, record.error = "partial", match[0]
     for each in found:
         each.record.warnings = unreadable(each.unreadable)
-    return [each.record for each in found if _of(each) or each.record.error]
-
-
-def _of(listing: _Listing) -> list[Port]:
-    return listing.record.ports
+    return [each.record for each in found if each.record.ports or each.record.error]
 
 
 def _note(listing: _Listing, name: str, value: str) -> bool:

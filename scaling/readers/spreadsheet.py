@@ -40,12 +40,18 @@ def find_sheet(
 
 
 def _trimmed(cells: list[str]) -> list[str]:
-    return [unicodedata.normalize("NFKC", cell).strip() for cell in cells]
+    return [cell.strip() for cell in cells]
+
+
+def _digits(cell: str) -> str:
+    return _SPACES.sub("", unicodedata.normalize("NFKC", cell))
 
 
 def decimal_mark(sheet: Sheet, cells: dict[int, str]) -> str:
     """The mark that a column of numbers uses. 1.234 alone could be either, and is not guessed."""
-    marked = {n: _SPACES.sub("", cell) for n, cell in cells.items() if re.search(r"\d[.,]\d", cell)}
+    marked = {
+        n: _digits(cell) for n, cell in cells.items() if re.search(r"\d[.,]\d", _digits(cell))
+    }
     for text in marked.values():
         if len(fitting := [mark for mark in ".," if number(text, mark) is not None]) == 1:
             return fitting[0]
@@ -62,7 +68,7 @@ def decimal_mark(sheet: Sheet, cells: dict[int, str]) -> str:
 
 def number(cell: str, mark: str) -> float | None:
     thousands = "," if mark == "." else "."
-    text, grouping = _SPACES.sub("", cell), re.escape(thousands)
+    text, grouping = _digits(cell), re.escape(thousands)
     whole = rf"\d*|[1-9]\d{{0,2}}(?:{grouping}\d{{2,3}})*{grouping}\d{{3}}"
     if not re.fullmatch(rf"\+?(?=.?\d)(?:{whole})(?:\{mark}\d*)?(?:[eE][+-]?\d\d?)?", text):
         return None

@@ -3,13 +3,16 @@
 import re
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from fractions import Fraction
 from itertools import islice
 from typing import Literal
+from unicodedata import normalize
 
 from scaling.errors import UsageError
 from scaling.readers.spreadsheet import Sheet, decimal_mark, find_sheet, number
 from scaling.readers.text import unreadable
 from scaling.records.base import Record
+from scaling.records.counts import counts_tokens
 from scaling.records.runs import Train
 
 MARKS = [r"hroughput", r"HROUGHPUT"]
@@ -18,8 +21,10 @@ MARKS = [r"hroughput", r"HROUGHPUT"]
 _COUNTS = {
     "gpus": "gpus|(num|n|no|number)(_of)?_?gpus|gpu_count|world_size",
     "nodes": "nodes|(num|n|no|number)(_of)?_?nodes|node_count",
-    "per_gpu_batch": "per_gpu_batch(_size)?|batch(_size)?_per_gpu|local_batch(_size)?",
-    "global_batch": "global_batch(_size)?",
+    "per_gpu_batch": "(per_(gpu|device|rank)|local|micro)_?batch(_size)?|batch(_size)?_per_gpu",
+    "global_batch": "(global|total|effective)_batch(_size)?|gbs",
+    "batch": "batch(_size)?",
+    "accumulation": "(grad(ient)?_)?accum(ulation)?(_steps)?",
     "params": "params|parameters",
 }
 _WORDS = {
@@ -29,13 +34,14 @@ _WORDS = {
     "gpu": "gpu|gpu_(name|model|type)",
     "interconnect": "interconnect|fabric",
     "unit": "units?",
-    "scaling": "scaling",
+    "scaling": "scaling(_(mode|type))?",
 }
 _COLUMNS = {"throughput": "throughput", **_COUNTS, **_WORDS}
 _SUMMARIES = ("total", "totals", "grand total", "sum", "average", "mean")
 _BRACKETS = re.compile(r"[(\[](.*)[)\]]")
 _MOST_LINES = 100_000
 
+_Scaling = Literal["weak", "strong"]
 _Counts = dict[Hashable, set[int]]  # the GPU counts that have each of _Row.batches
 
 
@@ -49,20 +55,32 @@ class _Row:
 
     @property
     def batch(self) -> float | None:
-        whole = self.counts.get("global_batch")
-        return self.counts.get("per_gpu_batch") or (whole and whole / self.gpus)
+        """Of one pass on one GPU."""
+        whole, passes = self.counts.get("global_batch"), self.counts.get("accumulation", 1)
+        return self.counts.get("per_gpu_batch") or (whole and whole / self.gpus / passes)
 
     @property
     def global_batch(self) -> int | None:
-        return self.counts.get("global_batch") or (
-            round(self.batch * self.gpus) if self.batch else None
+        passes = self.gpus * self.counts.get("accumulation", 1)
+        return (
+            self.counts.get("global_batch") or (self.batch and round(self.batch * passes)) or None
         )
+
+    @property
+    def passes(self) -> float:
+        return self.global_batch / self.gpus / self.batch if self.global_batch and self.batch else 1
+
+    @property
+    def stated_scaling(self) -> _Scaling | None:
+        said = re.search(r"\b(strong|weak)\b", self.words["scaling"].lower())
+        said = said or re.search(r"\b(strong|weak).scaling", self.words["model"].lower())
+        return None if not said else "strong" if said[1] == "strong" else "weak"
 
     @property
     def batches(self) -> tuple[Hashable, Hashable]:
         """What it shares with the other rows of a weak curve, and with those of a strong one."""
         family = tuple(value for name, value in self.words.items() if name != "interconnect")
-        return (family, "weak", self.batch), (family, "strong", self.global_batch)
+        return (family, "weak", self.batch, self.passes), (family, "strong", self.global_batch)
 
 
 def read(lines: Iterable[str], source: str) -> list[Record]:
@@ -81,17 +99,18 @@ def read(lines: Iterable[str], source: str) -> list[Record]:
     if not rows:
         why = "".join(f" ({each})" for each in unreadable(lost))
         raise UsageError(f"{source} has no row with a number of gpus and a throughput{why}")
+    doubts = _settle_plain_batch(rows)
     counts: _Counts = {}
     for row in rows:
         for batch in row.batches:
             counts.setdefault(batch, set()).add(row.gpus)
     records = [_record(row, _scaling(row, counts), source) for row in rows]
-    records[0].warnings += unreadable(lost) + _repeats(records, rows)
+    records[0].warnings += unreadable(lost) + doubts + _repeats(records, rows)
     return list(records)
 
 
 def _name(header: str) -> str | None:
-    words = "_".join(re.findall(r"[a-z\d]+", _BRACKETS.sub("", header).lower()))
+    words = "_".join(re.findall(r"[a-z\d]+", _BRACKETS.sub("", normalize("NFKC", header)).lower()))
     return next((name for name, known in _COLUMNS.items() if re.fullmatch(known, words)), None)
 
 
@@ -142,17 +161,33 @@ def _count(cell: str) -> int | None:
     return int(values[0]) if values else None
 
 
-def _scaling(row: _Row, counts: _Counts) -> Literal["weak", "strong"]:
-    """Strong where it is the global batch, and not each GPU's, that other counts share."""
-    if said := re.search(r"\b(strong|weak)\b", row.words["scaling"].lower()):
-        return "strong" if said[1] == "strong" else "weak"
-    if row.batch is None:
-        return "strong" if "strong scaling" in row.words["model"].lower() else "weak"
-    weak, strong = (len(counts[batch]) > 1 for batch in row.batches)
-    return "strong" if strong and not weak else "weak"
+def _settle_plain_batch(rows: list[_Row]) -> list[str]:
+    """A plain `batch` is each GPU's if it falls as GPUs are added, and global if it grows."""
+    plain = [row for row in rows if "batch" in row.counts and not row.batch]
+
+    def kinds(power: int) -> int:
+        return len({row.counts["batch"] * Fraction(row.gpus) ** power for row in plain})
+
+    falls, grows = kinds(1) < kinds(0), kinds(-1) < kinds(0)
+    for row in plain:
+        whole = grows or (not falls and row.stated_scaling == "strong")
+        row.counts["global_batch" if whole else "per_gpu_batch"] = row.counts["batch"]
+    if falls or grows or all(row.stated_scaling for row in plain):
+        return []
+    return ["the batch is taken as each GPU's: if it is the whole job's, name it global_batch"]
 
 
-def _record(row: _Row, scaling: Literal["weak", "strong"], source: str) -> Train:
+def _scaling(row: _Row, counts: _Counts) -> _Scaling:
+    """By the batch that other GPU counts share. Where both are, by the column that was given."""
+    if row.stated_scaling or not row.batch:
+        return row.stated_scaling or "weak"
+    weak, strong = (len(counts[batch]) for batch in row.batches)
+    if strong > 1 and (weak == 1 or (strong >= weak and "per_gpu_batch" not in row.counts)):
+        return "strong"
+    return "weak"
+
+
+def _record(row: _Row, scaling: _Scaling, source: str) -> Train:
     words, unit, rate = row.words, row.words["unit"], row.throughput
     if re.search(r"per.gpu|/ ?gpu", unit.lower()):
         unit, rate = re.sub(r"(?i) ?(per.gpu|/ ?gpu)", "", unit), rate * row.gpus
@@ -160,13 +195,15 @@ def _record(row: _Row, scaling: Literal["weak", "strong"], source: str) -> Train
         if not row.global_batch:  # steps a second stay level when scaling is perfect
             raise UsageError(f"{source}, line {row.line}: {unit} needs a per_gpu_batch column")
         unit, rate = "samples/s", rate * row.global_batch
-    tokens = unit.lower().startswith(("tok", "word"))
+    tokens = counts_tokens(unit)
 
     what = " ".join(filter(None, (words[name] for name in ("model", "precision", "strategy"))))
     parts = [what or "an unnamed model"]
-    if row.batch:
-        weak = scaling == "weak"
-        parts.append(f"batch {row.batch:g} a rank" if weak else f"global batch {row.global_batch}")
+    if row.batch and scaling == "strong":
+        parts.append(f"global batch {row.global_batch}")
+    elif row.batch:
+        parts.append(f"batch {row.batch:g} a rank")
+        parts += [f"train.accumulation={row.passes:g}"] * (row.passes != 1)
     parts += [f"in {unit}"] * (unit not in ("", "samples/s"))
     fabric = words["interconnect"]
     return Train(
@@ -178,6 +215,7 @@ def _record(row: _Row, scaling: Literal["weak", "strong"], source: str) -> Train
         scaling=scaling,
         batch_size=int(row.batch) if row.batch and row.batch == int(row.batch) else None,
         global_batch_size=row.global_batch,
+        accumulation=int(row.passes) if row.passes > 1 and row.passes % 1 == 0 else None,
         precision=words["precision"] or None,
         strategy=words["strategy"].lower() or None,
         parameters=row.counts.get("params"),

@@ -15,6 +15,11 @@ def parse_count(text: str) -> int:
     return round(count)
 
 
+def counts_tokens(unit: str | None) -> bool:
+    """Of a table's throughput, such as tokens/s."""
+    return (unit or "").lower().startswith(("tok", "word"))
+
+
 def format_count(count: float) -> str:
     power = sum(count >= 1000**above for above in range(1, len(_SUFFIXES)))
     return f"{count / 1000**power:.4g}{_SUFFIXES[power]}".strip()

@@ -172,6 +172,10 @@ class Train(Run):
     def flaw(self) -> str | None:
         return _ragged(self.samples_s)
 
+    def has_true_throughput(self) -> bool:
+        """A profiler slows a run, and one that did not end well may have computed nonsense."""
+        return self.status == "ok" and bool(self.samples_per_s) and not self.profiled
+
 
 def _ragged(samples_s: list[list[float]] | None) -> str | None:
     uneven = len(set(map(len, samples_s or []))) > 1

@@ -92,6 +92,19 @@ def test_a_result_for_the_point_checks_the_prediction():
     ]
 
 
+def test_only_a_scale_with_a_result_is_predicted_without_it():
+    given = [train(1, 100), train(2, 200), train(4, 380), train(8, 700)]
+    bases = [run.prediction for run in table.predict(given, [1, 8, 64])]
+    assert [each.from_ranks for each in bases] == [[1, 2, 4, 8], [1, 2, 4], [1, 2, 4, 8]]
+    assert {each.baseline_ranks for each in bases} == {1}
+
+
+def test_a_pass_keeps_its_batch_under_accumulation(tmp_path):
+    given = rows(tmp_path, "gpus,per_gpu_batch,accumulation,throughput", "1,8,4,10", "2,8,4,19")
+    [predicted] = table.predict(given, [8])
+    assert (predicted.batch_size, predicted.global_batch_size) == (8, 256)
+
+
 def test_beyond_one_node_it_says_that_no_network_was_measured():
     given = [train(1, 100), train(8, 700)]
     [predicted] = table.predict(given, [64])

@@ -56,10 +56,12 @@ def test_two_machines_are_ranked_by_money_and_not_by_efficiency():
     assert {each["price"]["date"] for each in own["options"]} == {None, "2026-11-28"}
 
 
-def test_a_result_takes_the_place_of_its_prediction():
+@pytest.mark.parametrize("source", [None, "table.csv"])
+def test_a_result_takes_the_place_of_its_prediction(source):
     basis = Prediction(rests_on=[], assumed=[], baseline_ranks=1, baseline_samples_per_s=100)
     guessed = runs(rates=[(8, 800), (16, 1200)], origin="predicted", prediction=basis)
-    options = answer("--samples 1M", guessed + runs())["options"]
+    options = answer("--samples 1M", guessed + runs(source=source))["options"]
+    options.sort(key=lambda each: each["ranks"])
     assert [(each["ranks"], each["origin"], each["efficiency"]) for each in options[-2:]] == [
         (8, "measured", 0.5),
         (16, "predicted", 0.75),

@@ -98,6 +98,17 @@ def test_what_smaller_runs_lost_beyond_their_replay_is_kept():
     assert kept.step_time_s - bare.step_time_s == pytest.approx(0.2)
 
 
+def test_so_is_what_a_table_lost_whatever_it_calls_its_links():
+    rows = [run(ranks, step_s, source="a.csv", fabric="ours") for ranks, step_s in [(1, 1), (8, 2)]]
+    (found,) = predicted("--ranks 16 --accumulation 1", *rows)
+    assert found.step_time_s == pytest.approx(2, rel=0.01)
+
+
+def test_a_list_may_be_given_by_repeating_its_flag():
+    found = predicted(f"{SEVEN} --gpu h100 --gpu a100 --ranks 2 --ranks [4,2]")
+    assert [each.world_size for each in found] == [2, 4, 2, 4]
+
+
 def test_each_emulated_link_gives_the_workload_of_a_run_over_it():
     links = [curve(settings=f", emulate.rate={each}mbit", origin="emulated") for each in (50, 100)]
     names = [each.workload for each in predicted("--ranks 2", run(), *links)]
@@ -179,6 +190,8 @@ def test_a_gpus_peak_gives_the_activations_and_without_one_the_fit_is_unknown():
     [
         ("--ranks 8", [], "give a PATH"),
         ("--ranks 0,8", [run()], "--ranks"),
+        ("--ranks 8-64", [run()], "8-64: give a whole number"),
+        ("--ranks 8 --mfu 1e-320", [run()], "a share"),
         ("--ranks 8 --parameters 7X", [], "7B"),
         ("--ranks 8 --parameters 7B", [], "needs a --gpu"),
         ("--ranks 8 --parameters 1B --trainable 2B --gpu h100", [], "cannot be more"),

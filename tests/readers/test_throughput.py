@@ -50,6 +50,34 @@ def test_weak_and_strong_are_told_by_the_batch():
     ]
 
 
+@pytest.mark.parametrize(
+    ("columns", "cells", "scaling", "whole"),
+    [
+        ("per_gpu_batch,global_batch", ["8,64", "8,64"], "strong", 64),
+        ("per_gpu_batch,global_batch", ["8,32", "8,64"], "weak", 64),
+        ("micro_batch,grad_accum", ["8,8", "8,4"], "strong", 64),
+        ("model,per_gpu_batch", ["a (strong scaling),8"] * 2, "strong", 16),
+        ("batch_size", ["64", "32"], "strong", 64),
+        ("batch_size", ["32", "64"], "weak", 64),
+        ("batch_size,scaling", ["64,strong"] * 2, "strong", 64),
+    ],
+)
+def test_other_ways_to_state_a_batch(columns, cells, scaling, whole):
+    one, two = read(f"gpus,throughput,{columns}\n1,100,{cells[0]}\n2,150,{cells[1]}\n")
+    assert (one.scaling, two.scaling, two.global_batch_size) == (scaling, scaling, whole)
+    assert one.warnings == []
+
+
+def test_a_batch_that_could_be_either_gets_a_warning(capsys):
+    assert read("gpus,batch,throughput\n1,64,100\n2,64,150\n")[1].global_batch_size == 128
+    assert "name it global_batch" in capsys.readouterr().err
+
+
+def test_strong_curves_whose_rows_share_a_batch_for_each_gpu_stay_strong():
+    runs = read("gpus,global_batch,throughput\n1,64,100\n2,64,150\n1,128,110\n2,128,180\n")
+    assert {run.scaling for run in runs} == {"strong"}
+
+
 def test_steps_a_second_become_samples():
     (run,) = read("gpus,per_gpu_batch,throughput,unit\n4,8,2,it/s\n")
     assert (run.samples_per_s, run.step_time_s) == (64, 0.5)

@@ -19,9 +19,8 @@ def odd_node(nodes: list[Topology | Ports]) -> Iterator[Finding]:
     differences: dict[str, list[tuple[str, str]]] = {}
     for name in dict.fromkeys(name for _, own in facts for name in own):
         values = [(host, own[name]) for host, own in facts if own.get(name)]
-        usual, *others = sorted(grouped(values, lambda each: each[1]), key=len, reverse=True) or [
-            []
-        ]
+        alike = sorted(grouped(values, lambda each: each[1]), key=len, reverse=True)
+        usual, *others = alike or [[]]
         if others and len(usual) > len(values) / 2:
             for host, value in (each for group in others for each in group):
                 said = f"{name}: {value}, where {len(usual)} other nodes have {usual[0][1]}"

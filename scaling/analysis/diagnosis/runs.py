@@ -40,9 +40,8 @@ def _wrong(run: Run) -> list[str]:
             for p in run.points
             if p.wrong
         ]
-        return sizes or [f"nccl-tests counts {run.failed_checks} failed checks"] * bool(
-            run.failed_checks
-        )
+        checks = run.failed_checks
+        return sizes or [f"nccl-tests counts {checks} failed checks"] * bool(checks)
     if isinstance(run, Links):
         return [f"between {pair.between} {pair.a} and {pair.b}" for pair in run.pairs if pair.wrong]
     differ = isinstance(run, Train) and run.parameters_agree is False

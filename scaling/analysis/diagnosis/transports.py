@@ -47,7 +47,7 @@ def socket_fallback(job: Job) -> Iterator[Finding]:
 
 
 def no_gpudirect(job: Job) -> Iterator[Finding]:
-    networks = [each for each in job.log.transports if "NET/" in each and each != "NET/Socket"]
+    networks = _rdma(job)
     if not networks or job.log.gdrdma:
         return
     evidence = [f"channels via {', '.join(networks)} are not marked GDRDMA"]
@@ -111,7 +111,7 @@ def network_inside_a_node(job: Job) -> Iterator[Finding]:
 
 def nic_choice(job: Job) -> Iterator[Finding]:
     listed = [each for each in job.log.devices if each.network == "IB"]
-    if not any("NET/" in each and each != "NET/Socket" for each in job.log.transports):
+    if not _rdma(job):
         return
     names = sorted({f"{each.name} ({each.tag})" for each in listed})
     fix = "Name the compute ports, and only those, as in NCCL_IB_HCA==mlx5_0,mlx5_1."
@@ -171,6 +171,10 @@ def _settings(variables: Mapping[str, str], name: str) -> Iterator[Finding]:
 
 def _turned_off(variables: Mapping[str, str]) -> list[str]:
     return [f"{k}={variables[k]}" for k in _OFF if variables.get(k, "").upper() in _OFF[k]]
+
+
+def _rdma(job: Job) -> list[str]:
+    return [each for each in job.log.transports if "NET/" in each and each != "NET/Socket"]
 
 
 def _geforce(job: Job) -> bool:

@@ -17,6 +17,12 @@ _TREE = "a tree"
 _TREE_SHARE = 0.92  # of a ring's bandwidth
 
 
+class Estimate(NamedTuple):
+    time_s: float
+    low_s: float
+    high_s: float
+
+
 class Shape(NamedTuple):
     ranks: int
     nodes: int

@@ -9,9 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import median
-from typing import NamedTuple
 
-from scaling.analysis.prediction.algorithms import BASE_S, Route, Shape, routes, sharing
+from scaling.analysis.prediction.algorithms import BASE_S, Estimate, Route, Shape, routes, sharing
 from scaling.analysis.prediction.measured import Curve
 
 # What no measurement at a small scale shows, for each doubling away from it. Congestion and
@@ -19,12 +18,6 @@ from scaling.analysis.prediction.measured import Curve
 _DOUBT = 1.08
 _FASTER, _SLOWER = 1.03, 1.05
 _UNSEEN_DRIFT = 0.15  # the power of the ranks by which bandwidth may fall, where one curve is all
-
-
-class Estimate(NamedTuple):
-    time_s: float
-    low_s: float
-    high_s: float
 
 
 @dataclass(frozen=True)

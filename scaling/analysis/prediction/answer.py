@@ -15,6 +15,7 @@ from scaling.analysis.prediction import (
     wiring,
 )
 from scaling.analysis.prediction.job import Job, of_run, of_size
+from scaling.analysis.prediction.measured import real
 from scaling.analysis.prediction.question import WhatIf
 from scaling.errors import UsageError
 from scaling.hardware import catalogue
@@ -113,12 +114,7 @@ class Answer:
 
 
 def _families(records: Sequence[Record]) -> list[list[Train]]:
-    runs = [
-        run
-        for run in records
-        if isinstance(run, Train) and run.origin != "predicted"
-        if run.status == "ok" and run.samples_per_s and not run.profiled
-    ]
+    runs = [run for run in real(records, Train) if run.has_true_throughput()]
     return grouped(runs, lambda run: (run.workload, run.source, run.varied(), run.origin))
 
 
@@ -144,7 +140,7 @@ def _device(asked: WhatIf, records: Sequence[Record]) -> str:
         name
         for run in records
         if isinstance(run, Collective) and (name := naming.device_in(run.workload))
-        if not name.startswith("emulated ")
+        if not naming.is_emulated(name)
     }
     if len(names) != 1:
         raise UsageError(f"--parameters needs a --gpu: choose from {', '.join(catalogue.gpus())}")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from scaling.analysis import roofline
+from scaling.analysis.flops import ADAM_BYTES
 from scaling.analysis.prediction import naming
 from scaling.analysis.prediction.job import Job
 from scaling.analysis.prediction.question import WhatIf
@@ -11,9 +12,9 @@ from scaling.errors import UsageError
 from scaling.hardware import catalogue
 from scaling.records.base import Record
 from scaling.records.roofline import Ceilings, Roofline
+from scaling.records.units import format_flops
 
 _MFU = 0.4
-_UPDATE_BYTES = 28  # Adam reads a weight, its gradient and two moments, and writes three of them
 _RECOMPUTING = 4 / 3  # a second forward pass
 
 
@@ -108,11 +109,11 @@ def _at_mfu(job: Job, mfu: float, records: Sequence[Record]) -> Job:
     flops = job.flops_per_sample * job.batch_size * (_RECOMPUTING if job.checkpointing else 1)
     work = replace(
         job.work.scaled(flops / (peak * mfu) / job.work.pass_s),
-        update_s=_UPDATE_BYTES * job.trainable / (ceilings.memory_bytes_per_s or float("inf")),
+        update_s=ADAM_BYTES * job.trainable / (ceilings.memory_bytes_per_s or float("inf")),
     )
     basis = f"the {'measured ceilings' if measured else 'published peaks'} of the {device}"
     return replace(job, work=work, rests_on=(*job.rests_on, basis)).assuming(
-        f"compute at {mfu:.0%} of {peak / catalogue.TERA:.3g} TFLOPS: --mfu changes that"
+        f"compute at {mfu:.0%} of {format_flops(peak)}: --mfu changes that"
     )
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
-from scaling.analysis.prediction.algorithms import USUAL_NODE, Shape
-from scaling.analysis.prediction.anchor import Anchor, Estimate, anchor
-from scaling.analysis.prediction.measured import Curve, families, named
+from scaling.analysis.prediction.algorithms import USUAL_NODE, Estimate, Shape
+from scaling.analysis.prediction.anchor import Anchor, anchor
+from scaling.analysis.prediction.measured import Curve, families, held_out, named
 from scaling.errors import UsageError
 from scaling.messages import counted
 from scaling.records.bandwidth import bandwidths
@@ -206,8 +206,7 @@ def predict(
 
 
 def _held_out(model: Model, shape: Shape, asked: Sequence[int]) -> Model:
-    """Without the results for the points that are asked for, so that those can check it."""
-    for left_out in (asked, [shape.ranks]):
+    for left_out in held_out(shape.ranks, asked, [each.shape.ranks for each in model.curves]):
         rest = [curve for curve in model.curves if curve.shape.ranks not in left_out]
         if (held := Model(rest, model.warnings)).covers(shape.nodes):
             return held

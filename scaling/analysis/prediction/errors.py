@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from scaling.analysis.grouping import grouped
-from scaling.analysis.prediction.measured import verified
+from scaling.analysis.prediction.measured import real, verified
 from scaling.records.base import Record
 from scaling.records.runs import Collective, Run, Train
 
@@ -79,35 +79,31 @@ def rate_range(run: Train) -> tuple[float, float] | None:
 
 def errors(records: Iterable[Record]) -> list[Error]:
     runs = [each for each in records if isinstance(each, Collective | Train)]
-    real = [run for run in runs if run.origin != "predicted"]
+    results = [run for run in runs if run.origin != "predicted"]
     found = []
     for predicted in (run for run in runs if run.origin == "predicted"):
-        same = [run for run in real if _same_point(predicted, run)]
+        same = [run for run in results if _same_point(predicted, run)]
         for repeats in grouped(same, lambda run: (run.origin, run.fabric, run.nodes, run.source)):
             if checks := _checks(predicted, repeats):
                 found.append(Error(predicted, repeats[0], checks))
     return found
 
 
-def _same_point(predicted: Run, real: Run) -> bool:
+def _same_point(predicted: Run, result: Run) -> bool:
     fitted = (predicted.prediction and predicted.prediction.from_ranks) or []
     return (
         (predicted.kind, predicted.workload, predicted.world_size, predicted.varied())
-        == (real.kind, real.workload, real.world_size, real.varied())
-        and real.world_size not in fitted
-        and len({predicted.nodes, real.nodes} - {None}) < 2
-        and len({predicted.fabric, real.fabric} - {None}) < 2
+        == (result.kind, result.workload, result.world_size, result.varied())
+        and result.world_size not in fitted
+        and len({predicted.nodes, result.nodes} - {None}) < 2
+        and len({predicted.fabric, result.fabric} - {None}) < 2
     )
 
 
 def _checks(predicted: Run, repeats: list[Collective | Train]) -> list[Check]:
     if isinstance(predicted, Collective):
-        return _at_each_size(predicted, [run for run in repeats if isinstance(run, Collective)])
-    rates = [
-        run.samples_per_s
-        for run in repeats
-        if isinstance(run, Train) and run.status == "ok" and not run.profiled and run.samples_per_s
-    ]
+        return _at_each_size(predicted, real(repeats, Collective))
+    rates = [run.samples_per_s or 0 for run in real(repeats, Train) if run.has_true_throughput()]
     if not (isinstance(predicted, Train) and predicted.samples_per_s and rates):
         return []
     bounds = rate_range(predicted)
@@ -116,11 +112,11 @@ def _checks(predicted: Run, repeats: list[Collective | Train]) -> list[Check]:
 
 
 def _at_each_size(predicted: Collective, repeats: list[Collective]) -> list[Check]:
-    real = [point for run in repeats for point in verified(run)]
+    points = [point for run in repeats for point in verified(run)]
     checks = []
     for point in predicted.points:
         size = point.size_bytes
-        times = [p.time_s or 0 for p in real if abs(p.size_bytes - size) <= _SAME_SIZE * size]
+        times = [p.time_s or 0 for p in points if abs(p.size_bytes - size) <= _SAME_SIZE * size]
         if times and point.time_s:
             checks.append(Check(size, point.time_s, point.time_range_s, fmean(times)))
     return checks

@@ -1,6 +1,7 @@
 """The training that is predicted: a run as it was measured, or a model known by its size alone."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from scaling.analysis.prediction import naming
 from scaling.analysis.prediction.question import WhatIf
@@ -87,7 +88,7 @@ def of_run(run: Train, asked: WhatIf) -> Job:
     train = (run.config or {}).get("train", {}) if run.gradient_bytes else {}
     gpu = catalogue.recognise(naming.device_in(run.workload) or "")
     tokens = run.tokens_per_s and run.samples_per_s and round(run.tokens_per_s / run.samples_per_s)
-    which = f" in {run.source}" if run.source else f" {run.id}" if run.id else ""
+    which = f" in {Path(run.source).name}" if run.source else f" {run.id}" if run.id else ""
     job = Job(
         workload=run.workload,
         work=work_of(run.model_copy(update={"gradient_bytes": gradient_bytes})),

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scaling.analysis.prediction.anchor import Estimate
+from scaling.analysis.prediction.algorithms import Estimate
 from scaling.records.bandwidth import BUS_FACTORS
 
 _RING = BUS_FACTORS["all_reduce"]

@@ -1,4 +1,4 @@
-"""The curves that a collective's prediction may rest on, and which of them belong together."""
+"""The runs and curves that a prediction may rest on, and which of them belong together."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ import numpy as np
 
 from scaling.analysis.grouping import grouped
 from scaling.analysis.prediction.algorithms import Shape
+from scaling.analysis.prediction.naming import device_in
 from scaling.analysis.sweep import series
 from scaling.errors import UsageError
 from scaling.messages import counted
@@ -59,6 +60,16 @@ class Curve:
         return f"{self.runs[0].origin} {self.runs[0].op} at {named(self.runs[0])}, {sizes}"
 
 
+def real(records: Iterable[Record], kind: type[R]) -> list[R]:
+    return [each for each in records if isinstance(each, kind) and each.origin != "predicted"]
+
+
+def held_out(ranks: int, asked: Sequence[int], measured: Sequence[int]) -> list[Sequence[int]]:
+    """The scales to leave out, as choices from the strictest on, so that a result can check its
+    prediction. A scale with no result has nothing to be checked against, and rests on them all."""
+    return [asked, [ranks], []] if ranks in measured else [[]]
+
+
 def named(run: Run) -> str:
     nodes = f" on {counted(run.nodes, 'node')}" if run.nodes else ""
     source = f" ({Path(run.source).name})" if run.source else ""
@@ -77,12 +88,7 @@ def verified(run: Collective) -> list[Point]:
 
 def families(records: Iterable[Record], op: str | None) -> tuple[list[list[Curve]], list[str]]:
     """The curves of each op, workload and fabric, smallest first; and warnings."""
-    given = [
-        each
-        for each in records
-        if isinstance(each, Collective) and each.origin != "predicted"
-        if op is None or each.op in (op, None)
-    ]
+    given = [run for run in real(records, Collective) if op is None or run.op in (op, None)]
     reasons = [_unusable(run) for run in given]
     runs = [run for run, reason in zip(given, reasons, strict=True) if not reason]
     left_out = list(dict.fromkeys(filter(None, reasons)))
@@ -122,7 +128,7 @@ def _partly_wrong(run: Collective) -> str:
 
 
 def _one_hardware(runs: Sequence[Collective]) -> None:
-    kinds = {run.workload.rpartition(", on ")[2]: run for run in runs}
+    kinds = {device_in(run.workload) or "an unknown device": run for run in runs}
     if len(kinds) > 1:
         listed = "; ".join(f"{kind} at {named(run)}" for kind, run in kinds.items())
         raise UsageError(

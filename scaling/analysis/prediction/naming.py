@@ -20,6 +20,10 @@ def device_in(workload: str) -> str | None:
     return device if found and device != "an unknown device" else None
 
 
+def is_emulated(device: str | None) -> bool:
+    return (device or "").startswith("emulated ")
+
+
 def link_settings(workload: str) -> dict[str, str]:
     """Those that a collective's run and a training run over the same links both name."""
     pairs = [part.split("=", 1) for part in workload.split(", ") if _SETTING.fullmatch(part)]

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from scaling.analysis.prediction.collectives import Estimate
+from scaling.analysis.prediction.algorithms import BASE_S, USUAL_NODE, Estimate, Shape, routes
 from scaling.analysis.prediction.question import WhatIf
 from scaling.errors import UsageError
 from scaling.hardware import catalogue
@@ -11,10 +11,6 @@ from scaling.hardware.catalogue import GpuSpec, LinkSpec
 from scaling.records.bandwidth import BUS_FACTORS
 from scaling.records.units import format_bandwidth
 
-NODE = 8  # GPUs
-# NCCL's own figures for its Simple protocol (src/graph/tuning.cc).
-_START_S, _NETWORK_HOP_S, _TREE_HOP_S, _TREE_SHARE = 8.4e-6, 14e-6, 4e-6, 0.92
-_HOP_S = {"nvlink": 3.4e-6, "pcie": 5.7e-6}
 # A working machine reaches between these shares of the figure. They are rules of thumb.
 _BEST, _WORST = 1.3, {"nvlink": 0.7, "pcie": 1 / 3}
 _EMULATED = 1.1  # an emulated link keeps its rate to within a tenth
@@ -35,7 +31,7 @@ class Published:
         return []
 
     def nodes_for(self, ranks: int, ranks_per_node: int | None = None) -> int:
-        usual = min(NODE, math.ceil(ranks / 2)) if self.split else NODE
+        usual = min(USUAL_NODE, math.ceil(ranks / 2)) if self.split else USUAL_NODE
         return math.ceil(ranks / (ranks_per_node or usual))
 
     def fabric(self, nodes: int) -> str:
@@ -48,14 +44,13 @@ class Published:
         inside = self._inside()[1] if ranks > nodes else math.inf
         between = self._between(ranks, nodes) if nodes > 1 else math.inf
         busbw = min(inside, between)
-        ring_s = size_bytes * BUS_FACTORS["all_reduce"](ranks) / busbw
         if self.stretch:
-            slow_s = ring_s * self.stretch
+            slow_s = self.stretch * size_bytes * BUS_FACTORS["all_reduce"](ranks) / busbw
             return Estimate(slow_s, slow_s / _EMULATED, slow_s * _EMULATED)
-        ring_s += 2 * ((ranks - nodes) * _HOP_S[self.inside] + (nodes - 1) * _NETWORK_HOP_S)
-        hops_s = (ranks / nodes - 1) * _TREE_HOP_S + int(math.log2(nodes)) * _NETWORK_HOP_S
-        tree_s = 2 * (hops_s + size_bytes / (_TREE_SHARE * busbw))
-        time_s = _START_S + min(ring_s, tree_s)
+        time_s = min(
+            route.time_s(BASE_S + route.hops_s, size_bytes * route.load / busbw)
+            for route in routes("all_reduce", Shape(ranks, nodes), "nccl")
+        )
         return Estimate(time_s, time_s / _BEST, time_s / _WORST[self.inside])
 
     def rests_on(self) -> list[str]:
@@ -100,7 +95,7 @@ def published(gpu: GpuSpec, asked: WhatIf, stretch: float | None = None) -> Publ
         gpu,
         inside="nvlink" if board and asked.fabric != "pcie" else "pcie",
         network=catalogue.link(asked.network or _NETWORK_OF.get(gpu.pcie or "", "ndr")),
-        nics=asked.nics or (NODE if board else 1),
+        nics=asked.nics or (USUAL_NODE if board else 1),
         split=asked.fabric == "infiniband",
         stretch=stretch,
     )

@@ -9,7 +9,7 @@ from statistics import fmean
 from scaling.analysis.grouping import grouped
 from scaling.analysis.prediction.algorithms import USUAL_NODE
 from scaling.analysis.prediction.lost_time import Step, step_time
-from scaling.analysis.prediction.measured import by_fabric
+from scaling.analysis.prediction.measured import by_fabric, held_out, real
 from scaling.errors import UsageError
 from scaling.messages import counted
 from scaling.records.base import Record
@@ -46,8 +46,8 @@ def predict(
     records: Iterable[Record], ranks: Sequence[int], ranks_per_node: int | None = None
 ) -> list[Train]:
     """Curve by curve. One that cannot be extended is named in the warnings of the others."""
-    given = [each for each in records if isinstance(each, Train) and each.origin != "predicted"]
-    runs = [run for run in given if run.status == "ok" and run.samples_per_s and not run.profiled]
+    given = real(records, Train)
+    runs = [run for run in given if run.has_true_throughput()]
     if given and not runs:
         raise UsageError("no training run has a throughput: add runs that end well, at two scales")
     workloads = grouped(runs, lambda run: (run.workload, run.varied(), run.origin, run.scaling))
@@ -98,7 +98,7 @@ def _nodes(rows: list[_Row], ranks: int, ranks_per_node: int | None) -> int | No
 
 def _lacking(rows: list[_Row], ranks: int, crosses: bool) -> str | None:
     if len({row.ranks for row in rows}) < 2:
-        at = rows[0].ranks if rows else 1
+        at = rows[0].ranks
         return f"has only {counted(at, 'rank')}: add a measurement of it at {2 * at} ranks"
     if not any(row.crosses == crosses and row.ranks > 1 for row in rows) and ranks > 1:
         if crosses:
@@ -113,9 +113,9 @@ def _lacking(rows: list[_Row], ranks: int, crosses: bool) -> str | None:
 def _record(all_rows: list[_Row], ranks: int, asked: Sequence[int], per_node: int | None) -> Train:
     nodes = _nodes(all_rows, ranks, per_node)
     crosses = (nodes or 1) > 1
-    # Results for the points that are asked for are left out, so that they can check the prediction.
-    for left_out in (asked, [ranks], []):
-        rows = [row for row in all_rows if row.ranks not in left_out]
+    baseline, *others = all_rows  # it stays, so that every efficiency is against the same
+    for left_out in held_out(ranks, asked, [row.ranks for row in others]):
+        rows = [baseline, *(row for row in others if row.ranks not in left_out)]
         if not (lacking := _lacking(rows, ranks, crosses)):
             break
     else:
@@ -128,21 +128,21 @@ def _record(all_rows: list[_Row], ranks: int, asked: Sequence[int], per_node: in
         for same in grouped(alike, lambda row: row.ranks)
     ]
     like = alike[-1].run
-    strong, batch = like.scaling == "strong", _batch(like, ranks)
+    strong = like.scaling == "strong"
+    batch, like_batch = _batch(like, ranks), _batch(like, like.world_size)
     time_s, low_s, high_s = step_time(rows[0].step, [row.step for row in alike], ranks, strong)
 
     # A throughput and its step time give the batch, in whatever the throughput counts.
-    unit = (like.step_time_s or 0) * (like.samples_per_s or 0) / _batch(like, like.world_size)
-    whole = like.global_batch_size and like.global_batch_size * batch // _batch(
-        like, like.world_size
-    )
+    unit = (like.step_time_s or 0) * (like.samples_per_s or 0) / like_batch
+    whole = like.global_batch_size and like.global_batch_size * batch // like_batch
+    passes = ranks * (like.accumulation or 1)
     return Train(
         origin="predicted",
         **like.model_dump(include=_KEPT),
         world_size=ranks,
         nodes=nodes,
         fabric=like.fabric if ranks > 1 else NO_FABRIC,
-        batch_size=whole // ranks if whole and whole % ranks == 0 else None,
+        batch_size=whole // passes if whole and whole % passes == 0 else None,
         global_batch_size=whole,
         accumulation=like.accumulation,
         emulation=like.emulation,  # which says by how much its times are stretched

@@ -165,11 +165,14 @@ def _over_gloo(links: Links) -> bool:
 def excess_under(ranks: int, job: Job, links: Links | None, runs: Sequence[Train]) -> Excess | None:
     """From the job's largest runs under `ranks`. One at `ranks` is left to check the prediction."""
     by_scale: dict[tuple[int, int], list[float]] = {}
+    # A table names its links in its own words, or not at all. If it has one kind, that is theirs.
+    lone = len({run.fabric for run in runs if run.world_size > 1}) == 1
     for run in runs:
-        if 1 < run.world_size < ranks and run.nodes and run.step_time_s and not run.oversubscribed:
+        if links and 1 < run.world_size < ranks and run.step_time_s and not run.oversubscribed:
+            nodes = run.nodes or links.nodes_for(run.world_size)
             with suppress(UsageError):  # the links may have no curve for so many nodes
-                if links and run.fabric == links.fabric(run.nodes):
-                    by_scale.setdefault((run.world_size, run.nodes), []).append(run.step_time_s)
+                if run.fabric == links.fabric(nodes) or (run.source and lone):
+                    by_scale.setdefault((run.world_size, nodes), []).append(run.step_time_s)
     if not by_scale:
         return None
     (most, nodes), times_s = max(by_scale.items())

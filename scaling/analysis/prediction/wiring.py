@@ -6,6 +6,7 @@ from dataclasses import replace
 from scaling.analysis.prediction import collectives, naming
 from scaling.analysis.prediction.collectives import Model
 from scaling.analysis.prediction.job import Job
+from scaling.analysis.prediction.measured import real
 from scaling.analysis.prediction.published import Published, published
 from scaling.analysis.prediction.question import WhatIf
 from scaling.errors import UsageError
@@ -58,18 +59,14 @@ def workload_over(job: Job, links: Links | None) -> str:
 
 
 def _all_reduces(records: Sequence[Record]) -> list[Collective]:
-    return [
-        run
-        for run in records
-        if isinstance(run, Collective) and run.op == "all_reduce"
-        if run.origin != "predicted" and run.world_size != 1
-    ]
+    runs = real(records, Collective)
+    return [run for run in runs if run.op == "all_reduce" and run.world_size != 1]
 
 
 def _same_device(*workloads: str) -> bool:
     """As far as is known. An emulated GPU's time is stretched, so it matches no real one."""
     names = [naming.device_in(each) for each in workloads]
-    if len({(name or "").startswith("emulated ") for name in names}) > 1:
+    if len({naming.is_emulated(name) for name in names}) > 1:
         return False
     cards = [catalogue.recognise(name) or name for name in names if name]
     return all(card == cards[0] for card in cards)
