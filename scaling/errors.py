@@ -7,3 +7,10 @@ class UsageError(Exception):
 
 class RunError(Exception):
     """A run started and its outcome cannot be trusted (exit status 1)."""
+
+
+def gist(error: BaseException) -> str:
+    """A library's error in one line. NCCL's first line gives no cause: that comes last."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    last = lines[lines.index("Last error:") + 1 :][:1] if "Last error:" in lines else []
+    return ": ".join(lines[:1] + last) or type(error).__name__

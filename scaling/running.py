@@ -16,7 +16,7 @@ from scaling.config.assignment import Assignment
 from scaling.config.compose import load_settings
 from scaling.config.limits import Device
 from scaling.config.settings import Settings
-from scaling.errors import RunError, UsageError
+from scaling.errors import RunError, UsageError, gist
 from scaling.files import FULL_DISK
 from scaling.hardware import fabrics
 from scaling.keeping import Keeper, claim, folder_for
@@ -159,10 +159,10 @@ def _cause(error: Exception, launch: Launch) -> str:
     what = "ran out of memory" if out_of_memory(error) else f"failed: {type(error).__name__}"
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         what = FULL_DISK
-    return f"rank {launch.rank} on {host_name()} {what}: {str(error).strip().partition(chr(10))[0]}"
+    return f"rank {launch.rank} on {host_name()} {what}: {gist(error)}"
 
 
 def _from_the_backend(error: Exception) -> bool:
     """gloo's errors have no class of their own, and begin with its source file."""
     backend = isinstance(error, dist.DistError) or "gloo/" in str(error)
-    return backend and "out of memory" not in str(error)
+    return backend and not out_of_memory(error)

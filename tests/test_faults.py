@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -15,11 +16,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from scaling import running
 from scaling.records import storage
 from scaling.records.machine import Gpu, Link, System, Topology
 from scaling.runtime import devices, world
 from scaling.runtime.pulse import Pulse
-from tests.ranks import QUICK, launch, needs_namespaces
+from tests.ranks import QUICK, launch, needs_namespaces, wait_until
 
 SWEEP = [*QUICK, "sizes.max=64"]
 THIRD = "timing all_reduce of 32 B"
@@ -33,10 +35,24 @@ def plant(faults, rank):
 
     def begin_with_fault(self, doing, advice=None):
         begin(self, doing, advice)
-        if doing == THIRD and rank in faults:
-            faults[rank](self)
+        if doing == THIRD:
+            dist.barrier()  # rank 0 has saved the second point
+            faults.get(rank, lambda pulse: None)(self)
 
     Pulse.begin = begin_with_fault
+
+
+def start_together(folder, planted, rank):
+    """On a loaded machine, the first rank's timeout could pass before the last has loaded."""
+    watchdog = running.Watchdog
+
+    def when_all_are_here(*arguments):
+        (folder / f"here{rank}").touch()
+        wait_until(lambda: len(list(folder.glob("here*"))) == 3)
+        return watchdog(*arguments)
+
+    running.Watchdog = when_all_are_here
+    planted(rank)
 
 
 def run(folder, faults=None, agent=False, planted=None, timeout_s=TIMEOUT_S):
@@ -44,7 +60,7 @@ def run(folder, faults=None, agent=False, planted=None, timeout_s=TIMEOUT_S):
     if agent:
         store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         variables = {"TORCHELASTIC_USE_AGENT_STORE": "True", "MASTER_PORT": str(store.port)}
-    planted = planted or partial(plant, faults)
+    planted = partial(start_together, folder, planted or partial(plant, faults))
     return launch(
         folder, 3, "allreduce", *SWEEP, f"timeout={timeout_s}", plant=planted, variables=variables
     )
@@ -79,7 +95,7 @@ def block(pulse):
 
 def absent(missing, rank):
     if rank == missing:
-        os._exit(1)
+        running.World = lambda *_: os._exit(1)
 
 
 def test_a_rank_that_freezes_or_never_arrives_is_named(tmp_path):
@@ -130,6 +146,27 @@ def take_a_long_step(pulse):
     time.sleep(TIMEOUT_S + 3)
 
 
+def fill_memory_beside_a_gpu(pulse):
+    pulse.spins, weights = True, []
+    stay_in_one_call(lambda: weights.append(b"1" * 2**22))
+
+
+def start_nccl_slowly(log, pulse):
+    pulse.spins, pulse.log = True, log
+    with log.open("ab", buffering=0) as file:
+        stay_in_one_call(lambda: file.write(b"NCCL INFO one more stage\n"))
+
+
+def stay_in_one_call(step):
+    def steps():
+        for _ in range(4 * (TIMEOUT_S + 3)):
+            step()
+            time.sleep(0.25)
+
+    threading.Thread(target=steps).start()
+    time.sleep(TIMEOUT_S + 3)
+
+
 def test_a_hang_is_told_from_a_rank_that_is_slow(tmp_path):
     one, every, pcie, *slow = at_once(
         tmp_path,
@@ -139,6 +176,8 @@ def test_a_hang_is_told_from_a_rank_that_is_slow(tmp_path):
         {"faults": {1: compute}},
         {"faults": {0: compile_elsewhere}},
         {"faults": dict.fromkeys(range(3), take_a_long_step)},
+        {"faults": {0: fill_memory_beside_a_gpu}},
+        {"faults": {2: partial(start_nccl_slowly, tmp_path / "nccl.log")}},
     )
     assert f"{THIRD}: rank 1 on box1 is alive, and stuck in tests.test_faults.block" in error_of(
         one
@@ -147,7 +186,7 @@ def test_a_hang_is_told_from_a_rank_that_is_slow(tmp_path):
     assert "peer-to-peer" not in error_of(every)
     said = "first collective.*nccl.NCCL_P2P_DISABLE=1.*ACS.*IOMMU, which is translating"
     assert re.search(said, error_of(pcie, 0))
-    assert [len(outcome.ok["points"]) for outcome in slow] == [4, 4, 4]
+    assert [len(outcome.ok["points"]) for outcome in slow] == [4] * 5
 
 
 def test_a_rank_that_dies_is_named_and_not_those_that_lose_it(tmp_path):
@@ -190,9 +229,20 @@ def ask_for_too_much(pulse):
     torch.empty(2**60, dtype=torch.uint8)
 
 
-def test_out_of_memory_is_the_cause_and_not_its_echo_on_rank_0(tmp_path):
-    outcome = run(tmp_path, {1: ask_for_too_much}, timeout_s=60)
-    assert error_of(outcome).startswith("rank 1 on box1 ran out of memory")
+def leave_nccl_too_little(pulse):
+    raise dist.DistBackendError(
+        "NCCL error in: NCCLUtils.cpp:77, unhandled cuda error, NCCL version 2.27.3\n"
+        "ncclUnhandledCudaError: Call to CUDA function failed.\n"
+        "Last error:\nCuda failure 2 'out of memory'"
+    )
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"), [(ask_for_too_much, "allocate"), (leave_nccl_too_little, "Cuda failure 2")]
+)
+def test_out_of_memory_is_the_cause_and_not_its_echo_on_rank_0(tmp_path, fault, said):
+    outcome = run(tmp_path, {1: fault}, timeout_s=60)
+    assert re.match(f"rank 1 on box1 ran out of memory: .*{said}", error_of(outcome))
 
 
 ON_A_SMALL_DISK = """

@@ -15,7 +15,7 @@ from scaling.bench.interference import Overlap
 from scaling.bench.sampling import calls_per_sample, take_samples
 from scaling.bench.sizes import counts_to_time
 from scaling.config.settings import Settings
-from scaling.errors import RunError, UsageError
+from scaling.errors import RunError, UsageError, gist
 from scaling.records.bandwidth import bandwidths
 from scaling.records.runs import Collective, Interference, Point
 from scaling.records.units import format_size
@@ -81,7 +81,7 @@ def _refuse_what_the_backend_lacks(
     except (RuntimeError, TypeError, ValueError) as error:
         if not _LACKS.search(str(error)):
             raise
-        reason = str(error).splitlines()[0]
+        reason = gist(error)
     if world.on_gpu:
         torch.cuda.synchronize()  # if it hangs, then here, where that has its own advice
     if reason := world.control.agree(reason, lambda said: next(filter(None, said), None)):

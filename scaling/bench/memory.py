@@ -11,17 +11,20 @@ import torch
 
 from scaling.config.combinations import SHARDED
 from scaling.config.settings import Settings
-from scaling.errors import RunError
+from scaling.errors import RunError, gist
 from scaling.models import families
 from scaling.records.runs import Train
 from scaling.records.units import format_size
 from scaling.runtime.world import World
 
+# Only torch's GPU allocator has a class for it: not the CPU's, nor CUDA itself, NCCL or cuBLAS.
+_SHORTAGE = re.compile(r"can't allocate memory|out of memory|_STATUS_ALLOC_FAILED")
+
 
 def out_of_memory(error: Exception) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        "can't allocate memory" in str(error)
-    )
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and bool(_SHORTAGE.search(str(error)))
 
 
 def peak_bytes(world: World) -> int:
@@ -73,4 +76,4 @@ def shortage_recorded(world: World, record: Train) -> Iterator[None]:
 
 def _request(error: Exception) -> str:
     asked = re.search(r"tried to allocate [\d.]+ \w+", str(error), re.IGNORECASE)
-    return asked[0] if asked else str(error).partition("\n")[0] or type(error).__name__
+    return asked[0] if asked else gist(error)

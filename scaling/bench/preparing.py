@@ -16,7 +16,7 @@ from scaling.bench import strategies
 from scaling.bench.trainer import Trainer
 from scaling.config.combinations import SHARDED
 from scaling.config.settings import Settings
-from scaling.errors import UsageError
+from scaling.errors import UsageError, gist
 from scaling.models import families
 from scaling.models.data import Batch
 from scaling.records.runs import Train
@@ -95,8 +95,7 @@ def describe(model: nn.Module, batch: Batch, settings: Settings, record: Train) 
         flops = flops_per_sample(settings.model) or families.counted_flops(model, batch)
         record.flops_per_sample = flops or None
     except Exception as error:  # such as a branch on a tensor's value, which meta tensors lack
-        cause = str(error).partition("\n")[0]
-        record.warnings.append(f"the model's FLOPs could not be counted, so no MFU: {cause}")
+        record.warnings.append(f"the model's FLOPs could not be counted, so no MFU: {gist(error)}")
 
 
 def _copy_from_first_rank(model: nn.Module, device: torch.device) -> None:

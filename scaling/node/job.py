@@ -16,15 +16,17 @@ from scaling.config.overrides import written
 from scaling.errors import UsageError
 from scaling.messages import counted, say
 from scaling.node import peers
-from scaling.node.place import Place, node_name
+from scaling.node.place import Place
 from scaling.node.ranks import Outcome, Ranks
 from scaling.readers import job_log
 from scaling.records import storage
 from scaling.records.runs import Run
 from scaling.running import BENCHMARKS
 from scaling.runtime import devices
+from scaling.runtime.launch import host_name
 
 _HEARING_S = 3  # how long, after one node has failed, the others have to give their account
+_WATCHDOGS_S = 30
 
 
 class Order(BaseModel):
@@ -49,18 +51,20 @@ class Job:
         # On the CPU, the fewest ranks that have a link between them.
         usual = devices.gpu_count() if on_gpu else 2 if place.nodes == 1 else 1
         self._count = self._settings.study.ranks_per_node or usual
+        # The ranks' watchdogs can tell which side of a cut link is at fault, and speak first.
+        self._silence_s = 2 * self._settings.timeout + _WATCHDOGS_S
         self._runs: list[Run] = []
         self._others: dict[Connection, peers.Hello] = {}
-        host = node_name()
+        host = host_name()
         self._hello = peers.Hello(place=place, host=host, ranks=self._count)
         say(job_log.greeting(place.index, place.nodes, host, counted(self._count, "rank")))
 
     def follow(self) -> int:
         """Always 0. A scheduler ends a job, and Kubernetes deletes its other pods' logs, as soon
         as one node fails. So only node 0 fails, once it has recorded why."""
-        link = peers.join(self._hello)
+        link = peers.join(self._hello, self._silence_s)
         programs = iter(self._programs)
-        while order := peers.receive(link, Order):
+        while isinstance(order := peers.receive(link, Order), Order):
             for line in order.results:
                 print(line, flush=True)  # `kubectl logs job/NAME` picks any one pod
             if order.folder is None:
@@ -74,7 +78,7 @@ class Job:
                         say(f"error: {outcome.cause}")
             finally:
                 ranks.end()
-        say("error: node 0 has gone")
+        say(f"error: node 0 {order}")
         return 0
 
     def lead(self) -> int:
@@ -89,7 +93,7 @@ class Job:
         return status or int(not pushed)
 
     def _run_all(self, out: Path) -> int:
-        self._others = peers.gather(self._place)
+        self._others = peers.gather(self._place, self._silence_s)
         status = 0
         try:
             for program in self._programs:
@@ -118,7 +122,8 @@ class Job:
         run = self._result(program, folder)
         if failures and run.status != "ok":
             killed = [each.cause for each in failures if each.killed]
-            causes = killed or [run.error, *(each.cause for each in failures)]
+            echoes = [] if killed else [each.cause for each in failures]
+            causes = [*killed, run.error, *echoes]
             run.status = "failed"
             run.error = "; ".join(list(dict.fromkeys(filter(None, causes)))[:3])
             folder.mkdir(parents=True, exist_ok=True)
@@ -142,9 +147,11 @@ class Job:
         return failures
 
     def _outcome_of(self, link: Connection) -> Outcome:
-        other = self._others[link]
-        cause = f"node {other.place.index} ({other.host}) has gone"
-        return peers.receive(link, Outcome) or Outcome(status=1, cause=cause, killed=True)
+        other, heard = self._others[link], peers.receive(link, Outcome)
+        if isinstance(heard, Outcome):
+            return heard
+        cause = f"node {other.place.index} ({other.host}) {heard}"
+        return Outcome(status=1, cause=cause, killed=True)
 
     def _start(self, program: str, folder: Path, port: int) -> Ranks:
         command = ["-m", f"scaling.{program}", *self._overrides, written("out", str(folder))]

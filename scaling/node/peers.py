@@ -3,7 +3,10 @@
 torchrun's agents do not tell each other of a failure, and NCCL finds out only by its timeout.
 """
 
+import errno
+import math
 import socket
+import sys
 import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -17,6 +20,8 @@ from scaling.node.place import Place
 
 JOIN_S = 900  # one node may have the image while another pulls it for minutes
 _QUIET_S = 20
+_PROBE_S = 10
+_NO_ANSWER = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH)
 
 Message = TypeVar("Message", bound=BaseModel)
 
@@ -32,15 +37,15 @@ def send(link: Connection, message: BaseModel) -> None:
         link.send_bytes(message.model_dump_json().encode())
 
 
-def receive(link: Connection, kind: type[Message]) -> Message | None:
-    """None if the other end has gone."""
+def receive(link: Connection, kind: type[Message]) -> Message | str:
+    """The message, or else what became of the other end, as acceptance/absence.py reads it."""
     try:
         return kind.model_validate_json(link.recv_bytes())
-    except (EOFError, OSError, ValidationError):
-        return None
+    except (EOFError, OSError, ValidationError) as error:
+        return "did not answer" if getattr(error, "errno", None) in _NO_ANSWER else "has gone"
 
 
-def gather(place: Place) -> dict[Connection, Hello]:
+def gather(place: Place, silence_s: float) -> dict[Connection, Hello]:
     """On node 0: wait for the others."""
     joined: dict[Connection, Hello] = {}
     if place.nodes == 1:
@@ -50,7 +55,7 @@ def gather(place: Place) -> dict[Connection, Hello]:
         server.settimeout(_QUIET_S)
         while absent := set(range(1, place.nodes)) - {each.place.index for each in joined.values()}:
             try:
-                link = Connection(server.accept()[0].detach())
+                link = _watched(server.accept()[0], silence_s)
             except TimeoutError:
                 named = f"node {', '.join(map(str, sorted(absent)))} of {place.nodes}"
                 if time.monotonic() > deadline:
@@ -60,14 +65,18 @@ def gather(place: Place) -> dict[Connection, Hello]:
                     said = named
                 continue
             hello = receive(link, Hello) if link.poll(5) else None
-            if hello and hello.place.slurm_job == place.slurm_job and hello.place.index in absent:
+            if (
+                isinstance(hello, Hello)
+                and hello.place.slurm_job == place.slurm_job
+                and hello.place.index in absent
+            ):
                 joined[link] = hello
             else:
                 link.close()  # a port scanner, or a job that drew the same port
     return joined
 
 
-def join(hello: Hello) -> Connection:
+def join(hello: Hello, silence_s: float) -> Connection:
     """On the other nodes. Node 0's name may not even resolve at first."""
     place, began, said = hello.place, time.monotonic(), False
     while True:
@@ -82,10 +91,22 @@ def join(hello: Hello) -> Connection:
                 say(f"waiting for node 0 at {where}")
                 said = True
             time.sleep(0.2)
-    connected.setblocking(True)
-    link = Connection(connected.detach())
+    link = _watched(connected, silence_s)
     send(link, hello)
     return link
+
+
+def _watched(connected: socket.socket, silence_s: float) -> Connection:
+    """A node that loses its link or its power closes nothing, so the kernel has to probe it."""
+    connected.setblocking(True)
+    connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if sys.platform == "linux":
+        for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
+            connected.setsockopt(socket.IPPROTO_TCP, option, min(_PROBE_S, math.ceil(silence_s)))
+        # It takes the place of the count of probes, and holds while a message is under way too.
+        limit_ms = int(min(1000 * silence_s, 2**31 - 1))
+        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limit_ms)
+    return Connection(connected.detach())
 
 
 def listener(port: int) -> socket.socket:

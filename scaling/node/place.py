@@ -1,7 +1,5 @@
 """Which node of the job this is, read from the scheduler's variables."""
 
-import os
-import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -16,11 +14,6 @@ class Place:
     address: str = "127.0.0.1"  # node 0's
     port: int = 29500
     slurm_job: str | None = None
-
-
-def node_name() -> str:
-    """A pod's own host name says nothing of the machine that it is on."""
-    return os.environ.get("SCALING_NODE_NAME") or socket.gethostname()
 
 
 def locate(variables: Mapping[str, str]) -> Place:

@@ -14,9 +14,11 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+from scaling.errors import gist
 from scaling.node import peers
-from scaling.node.place import Place, node_name
+from scaling.node.place import Place
 from scaling.records import storage
+from scaling.runtime.launch import host_name
 
 _GRACE_S = 10
 
@@ -46,8 +48,9 @@ class Ranks:
         theirs.close()
 
     def outcome(self) -> Outcome:
-        lost = Outcome(status=1, cause=f"torchrun on {node_name()} died", killed=True)
-        return peers.receive(self.link, Outcome) or lost
+        if isinstance(heard := peers.receive(self.link, Outcome), Outcome):
+            return heard
+        return Outcome(status=1, cause=f"torchrun on {host_name()} died", killed=True)
 
     def end(self) -> None:
         processes = []
@@ -66,7 +69,7 @@ class Ranks:
 def _agent(arguments: list[str], folder: Path, link: Connection) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     logging.disable(logging.ERROR)  # torchrun's account of a failure buries the ranks' own
-    host, outcome = node_name(), Outcome()
+    host, outcome = host_name(), Outcome()
     try:
         torchrun.run(torchrun.parse_args(arguments))
     except ChildFailedError as error:
@@ -75,7 +78,7 @@ def _agent(arguments: list[str], folder: Path, link: Connection) -> None:
         cause = f"torchrun on {host} was ended by {error.sigval.name}"
         outcome = Outcome(status=1, cause=cause, killed=True)
     except Exception as error:
-        cause = f"torchrun on {host} failed: {str(error).partition(chr(10))[0]}"
+        cause = f"torchrun on {host} failed: {gist(error)}"
         outcome = Outcome(status=1, cause=cause)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # torchrun leaves its handler behind
     peers.send(link, outcome)

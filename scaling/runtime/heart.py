@@ -51,7 +51,7 @@ class Heart:
         rank, following = self._launch.rank, (self._launch.rank + 1) % self._launch.size
         self._store.add(f"beats/{rank}", 1)
         heard = self._store.add(f"beats/{following}", 0)
-        work = self._store.add("work", int(state in ("working", "helped")))
+        work = self._store.add("work", int(state in ("working", "occupied")))
         self._silent_s = self._silent_s + seconds if heard == self._heard else 0
         self._quiet_s = self._quiet_s + seconds if work == self._work else 0
         self._still_s = self._still_s + seconds if state != "working" else 0

@@ -4,21 +4,37 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Literal, NamedTuple
 
+import psutil
 import torch.distributed as dist
 
-# working: it has moved, or computes. helped: it waits for something of its own, such as a compiler
-# or a loader. waiting: for other ranks or a GPU. still: it stands in a user's code.
-State = Literal["working", "helped", "waiting", "still"]
+# working: it has moved, or computes. occupied: it waits for something of its own, such as a
+# compiler or a loader, or is in a call that leaves traces. waiting: for other ranks or a GPU.
+# still: it stands in a user's code.
+State = Literal["working", "occupied", "waiting", "still"]
 
 _BUSY = 0.03  # of a core. gloo's threads take under 1% while it waits
+_GROWTH_BYTES = 2**22
 
 
 class Place(NamedTuple):
     module: str
     function: str
     line: int | None
+
+
+class Traces(NamedTuple):
+    """All that shows of a long call, where a busy core proves nothing: a model that is built on
+    the host fills memory, and NCCL logs each stage of its start."""
+
+    resident_bytes: int
+    logged_bytes: int
+
+    def grown_from(self, earlier: "Traces") -> bool:
+        filled = self.resident_bytes > earlier.resident_bytes + _GROWTH_BYTES
+        return filled or self.logged_bytes > earlier.logged_bytes
 
 
 class Pulse:
@@ -28,9 +44,11 @@ class Pulse:
         self.doing = "meeting the other ranks"
         self.advice: str | None = None  # for a hang in what it is doing
         self.spins = False  # CUDA and NCCL keep a core busy while they wait, in any call
+        self.log: Path | None = None  # NCCL's
         self._ticks = 0
         self._progress = self.progress()
         self._places: list[Place] = []
+        self._traces: Traces | None = None
         self._looked_at, self._cpu_s = time.monotonic(), time.process_time()
 
     def tick(self) -> None:
@@ -55,14 +73,22 @@ class Pulse:
         computed = not self.spins and cpu_s - self._cpu_s > _BUSY * (now - self._looked_at)
         self._progress, self._places, self._looked_at, self._cpu_s = progress, places, now, cpu_s
         if moved or computed:
+            self._traces = None
             return "working"
+        earlier, self._traces = self._traces, self._look()
         packages = {place.module.partition(".")[0] for place in places}
-        if packages & sys.stdlib_module_names:
-            return "helped"
+        if packages & sys.stdlib_module_names or (earlier and self._traces.grown_from(earlier)):
+            return "occupied"
         return "waiting" if self.spins or packages & {"torch", "scaling"} else "still"
 
     def place(self) -> str:
         return "".join(f"{each.module}.{each.function}, line {each.line}" for each in _places()[:1])
+
+    def _look(self) -> Traces:
+        logged = 0
+        with suppress(OSError):  # NCCL has not begun it
+            logged = self.log.stat().st_size if self.log else 0
+        return Traces(psutil.Process().memory_info().rss, logged)
 
 
 def _places() -> list[Place]:

@@ -136,7 +136,7 @@ class World:
             self.nccl_log.parent.mkdir(parents=True, exist_ok=True)
             os.environ.update(fabrics.logging_variables(self.nccl_log))
         began = time.perf_counter()
-        self.pulse.spins = self.on_gpu
+        self.pulse.spins, self.pulse.log = self.on_gpu, self.nccl_log
         self.pulse.begin("starting the process group")
         dist.init_process_group(
             self.backend,

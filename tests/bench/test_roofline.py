@@ -168,6 +168,7 @@ def a_cpu_that_passes_for_an_h100(rank):
     torch.cuda.mem_get_info = lambda _: (2**30, 2**30)
     torch.cuda.synchronize = lambda: None
     matmuls.describe = lambda _: Device(kind="cuda", name=H100, tf32=True, fp8=True)
+    matmuls._SIZES["cpu"] = [16]
     modes.prepared = lambda _, calls: [lambda: [call() for call in calls]]
 
     def measure(*arguments):
@@ -184,6 +185,7 @@ def test_a_gpu_gets_its_datasheet_and_the_cpu_beside_it(tmp_path):
     assert {"fp32", "tf32", "bf16", "fp16", "int8"} <= set(gpu["flops_per_s"])
     assert gpu["datasheet"]["flops_per_s"]["bf16"] == 989e12
     assert points(run.ok, "matmul", name="sustained", precision="bf16", wrong=0)
+    assert {each["shape"][0] for each in points(run.ok, "matmul", device="cpu")} == {16}
     assert points(run.ok, "transfer", name="device to host, pageable")
     assert "295" in run.stdout.partition("Ceilings")[2]
 

@@ -13,6 +13,7 @@ from scaling.errors import UsageError
 from scaling.files import shipped
 from scaling.node.place import Place, locate
 from scaling.readers import job_log
+from tests.ranks import needs_namespaces
 
 SHORT = ["device=cpu", "sizes.max=64", "sampling.seconds=0.05", "train.steps=2"]
 
@@ -21,7 +22,7 @@ SHORT = ["device=cpu", "sizes.max=64", "sampling.seconds=0.05", "train.steps=2"]
 def start(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    started = []
+    started, kept = [], {name: os.environ.get(name, "") for name in ("PATH", "PYTHONPATH")}
 
     def node(index, nodes, *arguments, **variables):
         place = {"NNODES": nodes, "NODE_RANK": index, "MASTER_ADDR": "127.0.0.1"}
@@ -29,7 +30,7 @@ def start(tmp_path):
         place |= {"PET_MASTER_PORT": str(port), "SCALING_NODE_NAME": f"gpu{index}"}
         process = subprocess.Popen(
             [shipped("launch/node.sh"), *arguments],
-            env={"PATH": os.environ["PATH"], "SCALING_PYTHON": sys.executable} | place | variables,
+            env=kept | {"SCALING_PYTHON": sys.executable} | place | variables,
             cwd=tmp_path,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -75,7 +76,29 @@ def test_a_node_that_vanishes_ends_the_job_though_its_ranks_only_hang(start, tmp
     finally:
         below[-1].kill()
     [run] = job_log.read(log, "the log")
-    assert (status, run.status, run.error) == (1, "failed", "node 1 (gpu1) has gone")
+    assert (status, run.status) == (1, "failed")
+    assert run.error.startswith("node 1 (gpu1) has gone; no word from rank 1 on gpu1 while ")
+
+
+CUT_OFF = """
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from scaling.node import peers, place
+subprocess.run("ip link set lo up".split(), check=True)
+gathered = ThreadPoolExecutor().submit(peers.gather, place.Place(0, 2), 1)
+joined = peers.join(peers.Hello(place=place.Place(1, 2), host="gpu1", ranks=1), 1)
+links = [*gathered.result(), joined]
+subprocess.run("ip link set lo down".split(), check=True)
+print([peers.receive(link, peers.Hello) for link in links])
+"""
+
+
+@needs_namespaces
+def test_both_ends_notice_a_link_that_is_cut():
+    path = {"PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"}
+    command = ["unshare", "-Urn", sys.executable, "-c", CUT_OFF]
+    said = subprocess.check_output(command, env=os.environ | path, text=True, timeout=120)
+    assert said == f"{['did not answer'] * 2}\n"
 
 
 @pytest.mark.parametrize(

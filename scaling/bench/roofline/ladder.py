@@ -77,7 +77,7 @@ def _matmul(subject: Subject, name: str, rung: Rung) -> None:
 
     if reason := _lacking(subject, rung):
         raise Unfit(reason)
-    size = size_up_to(subject, _SIZE)
+    size = min(size_up_to(subject, _SIZE), _SIZE)  # the kernels' offsets have 32 bits
     shape, half = (size, size, size), "bf16"
     if _interpreted():
         shape = _INTERPRETED_NAIVE_SHAPE if rung.kernel == "naive" else _INTERPRETED_SHAPE

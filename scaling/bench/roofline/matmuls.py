@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from statistics import fmean
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -101,7 +102,7 @@ def measure(subject: Subject) -> None:
         if subject.in_detail:
             odd = (size_up_to(subject, _MISALIGNED_UP_TO[subject.roof.device]) - 1) | 1
             _point(subject, (odd, odd, odd), precision, "misaligned")
-        if subject.on_gpu and not subject.settings.roofline.sizes:
+        if subject.on_gpu and not subject.asked_sizes:
             for name, shape in _fitted_shapes(subject).items():
                 _point(subject, shape, precision, name)
     if subject.on_gpu and asked in ("auto", _half_precision(subject)):
@@ -114,7 +115,7 @@ def measure(subject: Subject) -> None:
 
 
 def _sizes(subject: Subject) -> list[int]:
-    return sorted(set(subject.settings.roofline.sizes or _SIZES[subject.roof.device]))
+    return sorted(set(subject.asked_sizes or _SIZES[subject.roof.device]))
 
 
 def _lacking(subject: Subject, precision: str) -> str | None:
@@ -130,8 +131,9 @@ def _squares(subject: Subject, precision: str, name: str) -> None:
     rates: list[float] = []
     for size in _sizes(subject):
         call_s = 2 * size**3 / max(rates, default=math.inf)
-        if call_s > _LONGEST_CALL_S and not subject.settings.roofline.sizes:
-            reason = f"one call would take {call_s:.0f} s: ask for it with roofline.sizes=[{size}]"
+        if call_s > _LONGEST_CALL_S and not subject.asked_sizes:
+            asking = f"device={subject.roof.device} roofline.sizes=[{size}]"
+            reason = f"one call would take {call_s:.0f} s: ask for it with {asking}"
             subject.skip(_named((size, size, size), precision, name), reason)
         elif point := _point(subject, (size, size, size), precision, name):
             rates.append(point.flops_per_s or math.inf)
@@ -168,13 +170,18 @@ def _sustained(subject: Subject) -> None:
     product = Product.random(subject, (size, size, size), _half_precision(subject))
     call = product.by_torch()
     call()
-    calls = math.ceil(_SUSTAINED * subject.seconds / subject.sample(call, 3))
-    subject.sample(call, calls)
+    calls = math.ceil(subject.seconds / subject.sample(call, 3))
+
+    def under_load() -> float:
+        """In pieces, for the watchdog would take one long wait for a hang."""
+        return fmean(subject.sample(call, calls) for _ in range(_SUSTAINED))
+
+    under_load()
     with GpuSampler(subject.world.ranks[subject.roof.rank].gpu_uuid) as sampler:
-        samples = [subject.sample(call, calls)]
+        samples = [under_load()]
     subject.roof.gpu_use = sampler.use(subject.roof.rank)
     fields = product.fields() | {"wrong": product.spot_check()}
-    subject.add(samples, calls, test="matmul", name="sustained", **fields)
+    subject.add(samples, _SUSTAINED * calls, test="matmul", name="sustained", **fields)
 
 
 def _named(shape: Shape, precision: str, name: str) -> str:

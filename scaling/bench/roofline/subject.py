@@ -11,6 +11,7 @@ import torch
 
 from scaling.bench.memory import out_of_memory
 from scaling.config.settings import Settings
+from scaling.errors import gist
 from scaling.hardware import cpu
 from scaling.records.roofline import Kernel, Roof, Skipped
 from scaling.records.units import format_size
@@ -36,6 +37,8 @@ class Subject:
         self.on_gpu = roof.device == "cuda"
         self.device = world.device if self.on_gpu else torch.device("cpu")
         self.seconds = settings.roofline.seconds
+        # Sizes that suit a GPU could take the CPU beside it hours.
+        self.asked_sizes = settings.roofline.sizes if self.on_gpu == world.on_gpu else None
         self.points: list[Kernel] = []
         self.skipped: list[Skipped] = []
         self._place = roof.model_dump(include={"rank", "device", "threads"})
@@ -82,13 +85,14 @@ class Subject:
     def trying(self, what: str, *refusals: type[Exception]) -> Iterator[None]:
         """Lists `what` as skipped if it does not fit, or if the block raises one of `refusals`."""
         self.world.pulse.begin(f"measuring {what}")
+        self.world.pulse.spins = self.on_gpu  # for the CPU beside a GPU, a busy core is work
         try:
             yield
         except Exception as error:
             if out_of_memory(error):
                 self.skip(what, "it does not fit in the memory that is free")
             elif isinstance(error, (Unfit, *refusals)):
-                self.skip(what, str(error).strip().partition("\n")[0] or type(error).__name__)
+                self.skip(what, gist(error))
             else:
                 raise
         if self.on_gpu:
