@@ -1,7 +1,6 @@
 """The `scaling` command. Each subcommand is the `command` of the module with its name."""
 
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import click
@@ -30,7 +29,7 @@ class _Commands(click.Group):
     """Imports only the command that was asked for, so that `show` never waits for matplotlib."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [name for name in COMMANDS if find_spec(f"scaling.cli.{name}")]
+        return COMMANDS
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         return import_module(f"scaling.cli.{cmd_name}").command if cmd_name in COMMANDS else None
