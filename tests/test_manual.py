@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from scaling.cli import main
 from scaling.config.compose import load_settings
 from scaling.config.limits import Device
-from scaling.hardware import fabrics
+from scaling.hardware import fabrics, mig
 from scaling.records import storage
 from scaling.running import BENCHMARKS
 from scaling.study import launchers
@@ -128,8 +128,8 @@ def _program(ranks, module, overrides):
     run = launch(Path.cwd(), ranks, module.removeprefix("scaling."), *overrides, *SMALL, f"out={out}")
     assert not any(run.statuses), run.stderr
     [record] = storage.load(out / storage.RESULT)
-    for rank in record.ranks:  # the reader's next command takes it for a GPU's
-        rank.device, rank.device_name = "cuda:0", outputs.H100
+    # The reader's next command takes it for a GPU's.
+    record.workload = record.workload.replace(record.ranks[0].device_name, outputs.H100)
     storage.save(record, out)
 
 
@@ -141,6 +141,7 @@ def _cluster(monkeypatch):
         monkeypatch.setattr(module, "ask_torch", lambda: found)
     monkeypatch.setattr(emulated.Emulated, "_refusal", None)
     monkeypatch.setattr(fabrics, "lacking", lambda *_: None)
+    monkeypatch.setattr(mig, "granted", lambda *_: ["a slice"])
     monkeypatch.setattr(slurm, "_offered", lambda _: cluster.Offer(gpus_per_node=8))
     launchers._named.cache_clear()
 
@@ -148,6 +149,8 @@ def _cluster(monkeypatch):
 def _files():
     """What the manual takes its reader to have."""
     runs = [large.train(nodes, steps=2) for nodes in (1, 2, 4)]
+    for run in runs:
+        run.tokens_per_s = 1024 * run.samples_per_s
     for folder in ("results/my-study", "results/study", "results/OLD-STUDY", "before", "after"):
         saved(Path(folder), *runs)
     Path("logs").mkdir()
