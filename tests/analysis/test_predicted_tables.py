@@ -84,6 +84,12 @@ def test_curves_are_kept_apart_and_a_lone_row_is_named():
     assert "'other' has only 4 ranks: add a measurement of it at 8 ranks" in pcie.warnings[0]
 
 
+def test_a_node_and_a_network_at_the_same_ranks_are_each_predicted():
+    given = [train(1, 100), train(2, 200), train(2, 100, nodes=2, fabric="infiniband")]
+    found = [(run.fabric, run.nodes) for run in table.predict(given, [8])]
+    assert found == [("nvlink", 1), ("infiniband", 8)]
+
+
 def test_a_result_for_the_point_checks_the_prediction():
     given = [train(1, 100), train(2, 200), train(4, 300), train(4, 340)]
     [error] = errors([*given, *table.predict(given, [4])])

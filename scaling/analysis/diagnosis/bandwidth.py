@@ -13,12 +13,12 @@ from scaling.records.units import format_bandwidth, format_size
 
 _COLLAPSE = 0.5  # of the peak; a change of algorithm costs less
 _BETWEEN = (
-    "Run again with NCCL_DEBUG=INFO and give doctor that log: the usual causes are TCP sockets, no "
-    "GPUDirect RDMA, and too few NICs. `scaling.links` finds a slow node or pair."
+    "Run again with NCCL_DEBUG=INFO and give `scaling doctor` that log: the usual causes are TCP "
+    "sockets, no GPUDirect RDMA, and too few NICs. `scaling.links` finds a slow node or pair."
 )
 _INSIDE = (
-    "Give doctor `nvidia-smi topo -m`, `nvidia-smi nvlink -s` and a log with NCCL_DEBUG=INFO: the "
-    "usual causes are peer-to-peer turned off and inactive NVLinks."
+    "Give `scaling doctor` what `nvidia-smi topo -m` and `nvidia-smi nvlink -s` print, and a log "
+    "with NCCL_DEBUG=INFO: the usual causes are peer-to-peer turned off and inactive NVLinks."
 )
 
 

@@ -75,7 +75,8 @@ def single_rank(run: Collective) -> Iterator[Finding]:
 
 def run_failed(run: Run) -> Iterator[Finding]:
     if run.status == "failed" and not _wrong(run):
-        fix = "Look at the host that is named. NCCL_DEBUG=WARN makes NCCL give its own reason."
+        fix = "Start from this error, and from the log of any rank or host that it names."
+        fix += " NCCL_DEBUG=WARN makes NCCL give its own reason." * (run.backend == "nccl")
         evidence = [run.error or "no cause was recorded"]
         yield found("run-failed", "error", f"{run.workload} failed", evidence, fix, named(run))
     elif run.status == "partial":
@@ -215,6 +216,6 @@ def low_efficiency(curve: Curve) -> Iterator[Finding]:
             "info",
             f"{curve.workload} scales with an efficiency of {last.efficiency:.2f}",
             [f"{last.ranks} ranks are {last.speedup:.1f} times as fast as {curve.baseline_ranks}"],
-            "Give doctor a profiler trace of the largest run, and an all-reduce sweep.",
+            "Give `scaling doctor` a profiler trace of the largest run, and an all-reduce sweep.",
             curve.variant or f"{curve.origin}, {curve.fabric or 'unknown fabric'}",
         )

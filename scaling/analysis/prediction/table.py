@@ -51,7 +51,8 @@ def predict(
     if given and not runs:
         raise UsageError("no training run has a throughput: add runs that end well, at two scales")
     workloads = grouped(runs, lambda run: (run.workload, run.varied(), run.origin, run.scaling))
-    curves = [_rows(own, ranks_per_node) for each in workloads for own in by_fabric(each)]
+    joined = [own for each in workloads for own in by_fabric(each)]
+    curves = [_rows(own, ranks_per_node) for each in joined for own in _alternatives(each)]
     found, refusals = [], []
     for rows in curves:
         for count in ranks:
@@ -67,6 +68,16 @@ def predict(
     for run in found:
         run.warnings += [f"not predicted: {listed}"] * bool(refusals)
     return found
+
+
+def _alternatives(runs: list[Train]) -> list[list[Train]]:
+    """One node and a network that ran as many ranks are two fabrics that are being compared."""
+    inside = [run for run in runs if (run.nodes or 1) == 1]
+    across = [run for run in runs if (run.nodes or 1) > 1]
+    fewest = min((run.world_size for run in across), default=math.inf)
+    if all(run.world_size < fewest or run.fabric == across[0].fabric for run in inside):
+        return [runs]
+    return [inside, [run for run in inside if run.world_size < fewest] + across]
 
 
 def _rows(runs: list[Train], ranks_per_node: int | None) -> list[_Row]:
@@ -168,8 +179,11 @@ def _in_proportion(value: float | None, like: Train, samples_per_s: float) -> fl
 
 
 def _rests_on(rows: list[_Row]) -> list[str]:
+    def scales(same: list[_Row]) -> str:
+        return ", ".join(dict.fromkeys(str(row.ranks) for row in same))
+
     return [
-        f"{same[0].run.origin} throughput at {', '.join(str(row.ranks) for row in same)} ranks"
+        f"{same[0].run.origin} throughput at {scales(same)} ranks"
         + (f" ({Path(source).name})" if (source := same[0].run.source) else "")
         for same in grouped(rows, lambda row: row.run.source)
     ]
