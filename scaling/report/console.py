@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import compress
 
 from rich import box
 from rich.console import Console
@@ -50,6 +51,15 @@ class Table:
     rows: list[list[str]]
     notes: list[str] = field(default_factory=list)
     left: int = 2  # columns of text, before those of numbers
+
+    def without_empty_columns(self) -> "Table":
+        known = [bool({*cells} - {UNKNOWN, ""}) for cells in zip(*self.rows, strict=True)]
+        return replace(
+            self,
+            headers=list(compress(self.headers, known)),
+            rows=[list(compress(row, known)) for row in self.rows],
+            left=sum(known[: self.left]),
+        )
 
     def print(self) -> None:
         print(f"\n{plain(self.title)}")

@@ -26,6 +26,10 @@ def name_of(curve: Curve) -> str:
     return titled(curve.workload, curve.variant)
 
 
+def unit_of(curve: Curve) -> str:
+    return curve.scales[0].run.unit or "samples/s"
+
+
 def timed_curves(records: Iterable[Record]) -> list[Curve]:
     """Predicted curves have a section of their own, so that none is taken for a measured one."""
     return efficiency_curves(each for each in records if each.origin != "predicted")
@@ -47,7 +51,7 @@ def worst_first(curves: Iterable[Curve]) -> list[list[Curve]]:
 def largest_runs_table(curves: Iterable[Curve]) -> Table:
     rows = [
         [
-            name_of(curve),
+            "\n".join(filter(None, [curve.workload, curve.variant])),
             curve.fabric or "unknown",
             curve.origin,
             f"{curve.baseline_ranks} to {last.ranks}",
@@ -60,15 +64,16 @@ def largest_runs_table(curves: Iterable[Curve]) -> Table:
         for curve in family
         for last in curve.scales[-1:]
     ]
-    headers = ["workload", "fabric", "origin", "ranks", "samples/s", "speed-up", "ideal"]
-    return Table("The largest run of each curve", [*headers, "efficiency"], rows, left=3)
+    headers = ["workload", "fabric", "origin", "ranks", "throughput", "speed-up", "ideal"]
+    notes = ["Throughput is in samples a second, unless the workload names another unit."]
+    return Table("The largest run of each curve", [*headers, "efficiency"], rows, notes, left=3)
 
 
 def efficiency_tables(curves: Sequence[Curve]) -> list[Table]:
-    headers = ["fabric", "origin", "ranks", "nodes", "launches", "samples/s", "speed-up"]
     tables = []
     for family in families(curves):
         first = family[0]
+        headers = ["fabric", "origin", "ranks", "nodes", "launches", unit_of(first), "speed-up"]
         rows = [
             [
                 curve.fabric or "unknown",

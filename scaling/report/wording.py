@@ -20,5 +20,11 @@ def some(lines: Sequence[str], most: int) -> list[str]:
     return [*lines[:most]] + [f"and {len(lines) - most:,} more"] * (len(lines) > most)
 
 
+def brief(workload: str) -> str:
+    """The model and the device, with none of the settings between them."""
+    what, *rest = workload.split(", ")
+    return " ".join([what, *(each for each in rest[-1:] if each.startswith("on "))])
+
+
 def on_fabric(fabric: str | None) -> str:
     return "" if fabric == "none" else f" over {fabric or 'an unknown fabric'}"

@@ -68,7 +68,7 @@ def test_no_file_and_no_line_names_anyone(tmp_path):
     links.environment = {"variables": {"NCCL_COMM_ID": "10.9.8.7:1234"}}
     failed = train(2, None, status="failed", error=f"gpu-node-0005 lost {UUID}")
     results = saved(tmp_path / "results", links, failed)
-    (tmp_path / "ann-lab.csv").write_text("gpus,samples_per_s\n1,10\n")
+    (tmp_path / "ann-lab.csv").write_text("gpus,throughput\n1,10\n")
     arguments = ["report", str(results), str(tmp_path / "ann-lab.csv"), "-o", str(tmp_path / "out")]
     done = CliRunner().invoke(main, [*arguments, "--anonymise", "--json"], catch_exceptions=False)
     texts = [each.read_text() for each in (tmp_path / "out").iterdir() if each.suffix != ".png"]

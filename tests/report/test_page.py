@@ -83,8 +83,8 @@ def test_a_figure_of_an_earlier_report_does_not_stay(hostile, tmp_path):
 def test_the_opening_says_how_it_scales_what_costs_most_and_what_to_change():
     said = opening(train(1, 100, fabric="none"), train(8, 760), train(8, 380, fabric="pcie"))
     assert said["How well it scales"] == (
-        "Measured: toy scales well over nvlink (8 ranks train 7.6 times as fast as 1; efficiency "
-        "0.95) and poorly over pcie (3.8 times; efficiency 0.47)."
+        "Measured: toy scales well over nvlink, and poorly over pcie. Its 8 ranks train 7.6 times "
+        "as fast as 1 over nvlink (efficiency 0.95) and 3.8 times over pcie (0.47)."
     )
     assert "training over pcie reaches 50% of its speed over nvlink" in said["What costs most"]
     assert said["What to change"].startswith("Train over nvlink")
@@ -93,6 +93,17 @@ def test_the_opening_says_how_it_scales_what_costs_most_and_what_to_change():
 def test_the_opening_claims_no_cause_and_no_scaling_that_was_not_measured():
     assert opening(train(1, 100), train(2, 100))["What costs most"].startswith("Not known")
     assert "takes a second rank count" in opening(train(8, 100))["How well it scales"]
+
+
+def test_the_opening_passes_on_a_warning_and_names_emulation_in_its_advice():
+    runs = [
+        train(1, 100, fabric="none"),
+        train(2, 190),
+        train(2, 100, fabric="pcie", warnings=["x"]),
+    ]
+    said = opening(*(run.model_copy(update={"origin": "emulated"}) for run in runs))
+    assert "read the caveats" in said["How well it scales"]
+    assert all("emulat" in answer.lower() for answer in said.values())
 
 
 def test_a_prediction_never_passes_for_a_measurement():
@@ -107,9 +118,9 @@ def test_a_prediction_never_passes_for_a_measurement():
 def test_a_fault_is_the_first_thing_to_change():
     failed = train(4, None, status="failed", error="rank 3 fell over")
     said = opening(train(1, 100), train(2, 100), failed, large.links(nodes=8, slow=1))
-    assert said["What is missing"] == "Of 4 runs, 1 failed."
-    assert said["What is wrong"].startswith("1 error")
-    assert said["What to change"].index("failed") < said["What to change"].index("breakdown")
+    assert said["What is wrong"].startswith("10 errors. Node gpu-node-0005 is slow")
+    assert said["What is wrong"].endswith("Of 4 runs, 1 failed.")
+    assert said["What to change"].index("cables") < said["What to change"].index("breakdown")
 
 
 def test_many_workloads_give_a_few_panels_with_the_worst_first():

@@ -15,8 +15,9 @@ def test_training_is_shown_with_its_range_basis_and_error():
     given = [train(1, 100), train(2, 200), train(4, 320)]
     found = section([*given, *table.predict(given, [4])])
     assert "off by 20% on average" in found.sentences[-1]
-    assert found.tables[0].rows[0][-3:] == ["20.0%", "-20.0%", "0 of 1"]
-    assert "rests on: measured throughput at 1, 2 ranks" in found.tables[1].notes
+    assert found.details[0].rows[0][-3:] == ["20.0%", "-20.0%", "0 of 1"]
+    assert not found.opening  # its result says it better
+    assert "rests on: measured throughput at 1, 2 ranks" in found.tables[0].notes
     names = legend(found.figures["prediction"])
     assert sorted(names) == ["nvlink, measured", "nvlink, predicted", "predicted range"]
 
@@ -25,6 +26,7 @@ def test_a_collective_with_no_real_result_has_no_error():
     given = [collective(2, {8: 1e-5, 2**30: 1e-2})]
     found = section([*given, *collectives.predict(given, [8])])
     assert "the error is not known" in found.sentences[-1]
+    assert found.opening[0].startswith("Predicted, not measured: at 8 ranks")
     assert [row[0] for row in found.tables[0].rows] == ["8", str(2**30)]
     names = legend(found.figures["prediction-collectives"])
     assert names == ["2 ranks, measured", "8 ranks, predicted", "predicted range"]

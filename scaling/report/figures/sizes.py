@@ -84,7 +84,7 @@ def draw(
 ) -> Figure:
     """`finish` gives a panel its y axis."""
     shown = panels[:most]
-    height = 3.3 + 0.18 * max(map(len, shown))  # the legend is below, where it hides no curve
+    height = 3.3 + 0.18 * max(map(len, shown))  # with room for the legend
     figure, all_axes = style.panels(len(shown), height)
     style.say_left_out(figure, len(panels), "all-reduce first")
     for axes, lines in zip(all_axes, shown, strict=True):
@@ -96,7 +96,7 @@ def draw(
             name + ", in stretched time" * bool(run.emulation and run.emulation.stretch)
         )
         finish(axes, lines)
-        axes.legend(loc="upper left", bbox_to_anchor=(-0.12, -0.2), fontsize=8)
+        style.legend_below(axes)
         style.set_title(axes, run.origin, _title(run))
     return figure
 
@@ -110,7 +110,7 @@ def _draw(axes: Axes, line: Line, value: Value, index: int) -> None:
         marker=style.MARKERS[index],
         markersize=4,
         markerfacecolor="white" if run.oversubscribed else None,
-        label=style.wrapped(line.label, 72, 2),
+        label=style.wrapped(line.label, 64, 2),
         **look,
     )
     shares = {point.size_bytes: point.time_interval or 0 for point in line.sweep.points}

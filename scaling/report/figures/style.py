@@ -7,7 +7,9 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, NullLocator
+from matplotlib.transforms import ScaledTranslation
 
 from scaling.records.units import format_size
 
@@ -127,6 +129,15 @@ def set_title(axes: Axes, origin: str, text: str, width: int | None = None) -> N
     inches = axes.get_position().width * axes.figure.bbox.width / axes.figure.dpi
     title = wrapped(f"{origin.upper()}: {text}", width or int(inches * 14.5))
     axes.set_title(title, loc="left")
+
+
+def legend_below(axes: Axes, columns: int = 1) -> None:
+    """Where it hides no curve. Bands come after the curves."""
+    entries = zip(*axes.get_legend_handles_labels(), strict=True)
+    handles, labels = zip(*sorted(entries, key=lambda e: not isinstance(e[0], Line2D)), strict=True)
+    under = axes.transAxes + ScaledTranslation(-0.5, -0.45, axes.figure.dpi_scale_trans)  # inches
+    place: Any = {"loc": "upper left", "bbox_to_anchor": (0, 0), "bbox_transform": under}
+    axes.legend(handles, labels, ncols=columns, fontsize=8.5, **place)
 
 
 def say_left_out(figure: Figure, count: int, which: str) -> None:

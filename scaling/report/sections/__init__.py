@@ -27,46 +27,49 @@ from scaling.report.sections import (
 from scaling.report.sections.base import Section
 from scaling.report.sources import shortened
 
-_CHANGE = "What to change"
-
-# In the order of the page, each with the question that its opening answers.
+# In the order of the page.
 _SECTIONS = {
-    efficiency: "How well it scales",
-    speedup: "How well it scales",
-    bandwidth: "How fast the links are",
-    latency: "How fast the links are",
-    causes: "What costs most",
-    links: "How fast the links are",
-    mig: "How fast a device is",
-    topology: "What it ran on",
-    roofline: "How fast a device is",
-    prediction: "What to expect",
-    cost: "What it costs",
-    tuning: _CHANGE,
-    findings: "What is wrong",
-    trouble: "What is missing",
-    origins: "What it ran on",
-    reproduce: "What it ran on",
+    "efficiency": efficiency.section,
+    "speedup": speedup.section,
+    "bandwidth": bandwidth.section,
+    "latency": latency.section,
+    "causes": causes.section,
+    "links": links.section,
+    "mig": mig.section,
+    "topology": topology.section,
+    "roofline": roofline.section,
+    "prediction": prediction.section,
+    "cost": cost.section,
+    "tuning": tuning.section,
+    "findings": findings.section,
+    "trouble": trouble.section,
+    "origins": origins.section,
+    "reproduce": reproduce.section,
 }
-_NAMED = {module.__name__.rpartition(".")[2]: module for module in _SECTIONS}
+# In the order of the opening, each with the sections that answer it.
+_QUESTIONS = {
+    "How well it scales": ["efficiency"],
+    "What costs most": ["causes"],
+    "How fast the links are": ["bandwidth", "links"],
+    "How fast a device is": ["roofline"],
+    "What to expect": ["prediction"],
+    "What is wrong": ["findings", "trouble"],
+}
+_ADVISERS = ["findings", "tuning", "causes"]  # a fault is mended before a setting is tuned
 
 
 def sections_of(records: Sequence[Record]) -> dict[str, Section]:
     records = shortened(records)
     with matplotlib.rc_context(style.RC):
-        found = {name: module.section(records) for name, module in _NAMED.items()}
-    return {name: section for name, section in found.items() if section}
+        return {name: made for name, make in _SECTIONS.items() if (made := make(records))}
 
 
 def answers(sections: Mapping[str, Section]) -> dict[str, list[str]]:
     """The page's opening: the paragraphs that answer each question."""
-    said = [
-        (_SECTIONS[_NAMED[name]], each.opening) for name, each in sections.items() if each.opening
-    ]
-    # Backwards, since a fault is to be mended before a setting is tuned.
-    advice = [(_CHANGE, section.advice) for section in reversed(list(sections.values()))]
-    found: dict[str, list[str]] = {}
-    for question, text in sorted(said + advice, key=lambda each: each[0] == _CHANGE):
-        for line in text.splitlines():
-            found.setdefault(question, []).append(line)
-    return found
+    found = {
+        question: [each for name in names if name in sections for each in sections[name].opening]
+        for question, names in _QUESTIONS.items()
+    }
+    advice = [sections[name].advice for name in _ADVISERS if name in sections]
+    found["What to change"] = list(filter(None, advice))
+    return {question: said for question, said in found.items() if said}

@@ -46,9 +46,7 @@ def section(records: Sequence[Record]) -> Section | None:
             [s for lines in panels for line in lines for s in line.among]
         ),
         guide=_GUIDE,
-        opening="\n".join(
-            f"{ORIGINS[own[0].run.origin]}: {_answer(own)}" for own in origins if own
-        ),
+        opening=[f"{ORIGINS[own[0].run.origin]}: {_answer(own)}" for own in origins if own],
         details=[sizes.by_size(lines, _busbw, format_bandwidth) for lines in panels],
     )
 

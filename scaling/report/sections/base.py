@@ -19,7 +19,7 @@ class Section:
     figures: dict[str, Figure] = field(default_factory=dict)  # by file name, with no suffix
     tables: list[Table] = field(default_factory=list)  # a cell's later lines are its small print
     guide: str = ""  # how to read the figures, for someone who has never seen one
-    opening: str = ""  # for the top of the page, so it names its origin and stands by itself
+    opening: list[str] = field(default_factory=list)  # for the page's top, with their origin
     commands: list[str] = field(default_factory=list)  # shown so that they can be copied
     advice: str = ""  # for the top of the page, under "What to change"
     details: list[Table] = field(default_factory=list)  # always folded away

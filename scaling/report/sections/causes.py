@@ -14,7 +14,7 @@ from scaling.report.console import Table, cell
 from scaling.report.figures import steps
 from scaling.report.sections.base import Section
 from scaling.report.text import causes
-from scaling.report.wording import ORIGINS, on_fabric
+from scaling.report.wording import ORIGINS, brief, on_fabric
 
 _TITLE = "Where the time goes"
 _WORTH_MENDING = 0.1  # of efficiency, or of a step
@@ -51,7 +51,7 @@ def section(records: Sequence[Record]) -> Section | None:
 
 def _answer(
     curves: list[Curve], explained: list[tuple[Curve, list[Loss]]], alone: list[Train]
-) -> tuple[str, str]:
+) -> tuple[list[str], str]:
     """From the best evidence that there is."""
     if explained:
         worst = [
@@ -62,16 +62,21 @@ def _answer(
         curve, (*_, loss) = max(worst, key=lambda each: each[1][-1].total)
         cause = causes.CAUSES.get(loss.main_cause)
         if loss.total < _WORTH_MENDING or not cause:
-            return "\n".join(said), ""
-        return "\n".join(said), f"To win back the {curve.origin} loss, {cause.remedy}."
+            return said, ""
+        return said, f"To win back the {curve.origin} loss, {cause.remedy}."
     if gaps := [gap for family in tables.families(curves) if (gap := _fabric_gap(family))]:
         share, ranks, fast, slow = min(gaps, key=lambda each: each[0])
         over_fast, over_slow = on_fabric(fast.fabric), on_fabric(slow.fabric)
-        return (
-            f"{ORIGINS[fast.origin]}: the fabric. With {ranks} ranks, training{over_slow} reaches "
-            f"{share:.0%} of its speed{over_fast}.",
-            f"Train{over_fast} where you can. Elsewhere, {causes.MORE_COMPUTE}.",
+        own = [curve for curve in curves if curve.origin == fast.origin]
+        what = brief(fast.workload) if tables.families(own)[1:] else "training"
+        gap_text = (
+            f"{ORIGINS[fast.origin]}: the fabric. With {ranks} ranks, {what}{over_slow} reaches "
+            f"{share:.0%} of its speed{over_fast}."
         )
+        if slow.emulation and slow.emulation.stands_for:
+            gap_text += f" Here {slow.fabric} stands for {slow.emulation.stands_for}."
+        lead = "Going by the emulation, train" if fast.origin == "emulated" else "Train"
+        return [gap_text], f"{lead}{over_fast} where you can. Elsewhere, {causes.MORE_COMPUTE}."
     if alone:
         run = alone[0]
         lost = {name: share for name, share in _shares(run).items() if name != "compute"}
@@ -79,13 +84,13 @@ def _answer(
             part = f"{causes.spoken(main)} is {lost[main]:.0%} of a step"
             cause = causes.CAUSES.get(main)
             advice = f"Against {causes.spoken(main)}, {cause.remedy}." if cause else ""
-            return f"{ORIGINS[run.origin]}: {part} in {_name(run)}.", advice
+            return [f"{ORIGINS[run.origin]}: {part} in {_name(run)}."], advice
     elif any(1 - curve.scales[-1].efficiency >= _WORTH_MENDING for curve in curves):
         return (
-            "Not known, since no run has a breakdown of its step.",
+            ["Not known, since no run has a breakdown of its step."],
             "First find the cause: run `scaling study experiment=weak train.breakdown=true`.",
         )
-    return "", ""
+    return [], ""
 
 
 def _fabric_gap(family: list[Curve]) -> tuple[float, int, Curve, Curve] | None:

@@ -13,10 +13,10 @@ from scaling.records.base import Record
 from scaling.records.counts import format_count
 from scaling.report.figures import style
 from scaling.report.sections.base import Section
-from scaling.report.text import cost as cost_text
+from scaling.report.text.cost import basis, dollars, hours, settings, table
 
 _AMOUNTS: dict[cost.Unit, int] = {"tokens": 10**10, "samples": 10**8}
-_MOST_MODELS, _MOST_CURVES = 3, 6
+_MOST_MODELS, _MOST_CURVES = 2, 6
 
 
 def section(records: Sequence[Record]) -> Section | None:
@@ -35,7 +35,7 @@ def section(records: Sequence[Record]) -> Section | None:
     drawn = [each for each in models.values() if cost.fastest(each[1])][:_MOST_MODELS]
     figures = {}
     if drawn:
-        figures["cost"], all_axes = style.panels(len(drawn))
+        figures["cost"], all_axes = style.panels(len(drawn), height=4.4)
         for axes, (amount_text, own) in zip(all_axes, drawn, strict=True):
             _draw(axes, amount_text, own)
     sentences = [_sentence(*each) for each in drawn]
@@ -45,25 +45,34 @@ def section(records: Sequence[Record]) -> Section | None:
         "Cost",
         sentences=sentences,
         figures=figures,
-        tables=[cost_text.table(own, text, cost_text.basis(own)) for text, own in models.values()],
+        tables=[table(own, text, basis(own)) for text, own in models.values()],
         guide=(
             "Each point is marked with its GPUs: lower is cheaper, and further left is sooner. "
             "With perfect scaling a curve is level. What does not fit in memory is not drawn."
         ),
-        commands=["scaling cost PATH --tokens 10B --price 2.50 --deadline 2d"],
+        commands=[
+            "# For your own amount, price and deadline\n"
+            "scaling cost PATH --tokens 10B --price 2.50 --deadline 2d"
+        ],
     )
 
 
 def _sentence(amount: str, found: list[Option]) -> str:
     cheapest, fastest = cost.cheapest(found), cost.fastest(found)
     assert cheapest and cheapest.price and fastest
-    start = f"For {amount} of {cheapest.model}, at prices of {cheapest.price.date},"
+    start = f"{amount} of {cheapest.model}, at prices of {cheapest.price.date}."
     if cheapest == fastest:
-        return f"{start} the cheapest and fastest is {cost_text.described(cheapest, found)}."
+        return f"{start} Cheapest and fastest: {_offer(cheapest)}."
     return (
-        f"{start} the cheapest is {cost_text.described(cheapest, found)}. The fastest is "
-        f"{cost_text.described(fastest, found)}, of which {cost_text.dollars(fastest.lost_usd)} "
-        "is lost to inefficiency."
+        f"{start} Cheapest: {_offer(cheapest)}. Fastest: {_offer(fastest)}, of which "
+        f"{dollars(fastest.lost_usd)} is lost to inefficiency."
+    )
+
+
+def _offer(option: Option) -> str:
+    return (
+        f"{option.ranks} x {option.device} ({option.origin}) takes {hours(option.hours)} and "
+        f"{dollars(option.cost_usd)}"
     )
 
 
@@ -76,25 +85,24 @@ def _draw(axes: Axes, amount: str, found: list[Option]) -> None:
         best.sort(key=lambda each: each.ranks)
         last = best[-1]
         points = [(each.hours, each.cost_usd or 0) for each in best]
-        label = ", ".join(
-            filter(
-                None,
-                [
-                    last.device,
-                    cost_text.settings(last, found),
-                    style.label(last.fabric, last.origin),
-                ],
-            )
-        )
+        parts = [last.device, settings(last, found), style.label(last.fabric, last.origin)]
+        label = style.wrapped(", ".join(filter(None, parts)), 64, 2)
         look = style.line(last.fabric, last.origin)
         axes.plot(*zip(*points, strict=True), marker=marker, label=label, **look)
         for each, point in zip(best, points, strict=True):
-            axes.annotate(str(each.ranks), point, xytext=(4, 5), textcoords="offset points")
+            axes.annotate(
+                str(each.ranks),
+                point,
+                xytext=(0, 5),
+                textcoords="offset points",
+                ha="center",
+                size=8,
+            )
     axes.margins(x=0.1)
     axes.set(xscale="log", xlabel="hours", ylabel="US dollars", ylim=(0, axes.dataLim.ymax * 1.15))
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda hours, _: f"{hours:g}"))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axes.xaxis.set_minor_formatter(NullFormatter())
-    axes.legend(loc="lower left", fontsize=8)
+    style.legend_below(axes)
     origins = " and ".join(dict.fromkeys(each.origin for each in fitting))
     style.set_title(axes, origins, f"{amount} of {found[0].model}")

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from scaling.analysis.efficiency import Curve
+from scaling.analysis.grouping import grouped
 from scaling.messages import counted
 from scaling.records.base import Record
 from scaling.records.runs import Train
@@ -11,7 +12,7 @@ from scaling.report import tables
 from scaling.report.console import Table
 from scaling.report.figures import ranks, style
 from scaling.report.sections.base import Section
-from scaling.report.wording import ORIGINS, listed, on_fabric
+from scaling.report.wording import ORIGINS, brief, listed, on_fabric
 
 _VERDICTS = {0.85: "well", 0.7: "fairly well", 0.0: "poorly"}
 _GUIDE = (
@@ -29,11 +30,11 @@ def section(records: Sequence[Record]) -> Section | None:
     scaled = [curve for curve in curves if curve.scales[1:]]
     single = [_single_table(curves)] * (len(scaled) < len(curves))
     origins = [[curve for curve in curves if curve.origin == origin] for origin in ORIGINS]
-    opening = "\n".join(f"{ORIGINS[own[0].origin]}: {_answer(own)}" for own in origins if own)
+    opening = [f"{ORIGINS[own[0].origin]}: {_answer(own)}" for own in origins if own]
     if not scaled:
         tuned = any(isinstance(each, Tuning) for each in records)  # its own section has these runs
         return None if tuned else Section("Throughput", tables=single, opening=opening)
-    each = tables.efficiency_tables(scaled) + single
+    each = [table.without_empty_columns() for table in tables.efficiency_tables(scaled)] + single
     many = len(tables.families(scaled)) > style.MOST_PANELS
     profiled = any(isinstance(run, Train) and run.profiled for run in records)
     return Section(
@@ -53,13 +54,13 @@ def _single_table(curves: list[Curve]) -> Table:
             curve.fabric or "unknown",
             curve.origin,
             str(only.ranks),
-            f"{only.samples_per_s:,.1f}",
+            f"{only.samples_per_s:,.1f} {tables.unit_of(curve)}",
         ]
         for curve in curves
         for only in curve.scales
         if not curve.scales[1:]
     ]
-    headers = ["workload", "fabric", "origin", "ranks", "samples/s"]
+    headers = ["workload", "fabric", "origin", "ranks", "throughput"]
     return Table("Run at one rank count, and so with no efficiency", headers, rows, left=3)
 
 
@@ -68,46 +69,53 @@ def _answer(curves: list[Curve]) -> str:
     if not scaled:
         curve = max(curves, key=lambda each: each.scales[0].ranks)
         only = curve.scales[0]
-        unit = "" if curve.origin == "imported" else " samples"  # a table's workload has its unit
         return (
-            f"{_brief(curve)} trains at {only.samples_per_s:,.1f}{unit} a second with "
-            f"{counted(only.ranks, 'rank')}. To say how that scales takes a second rank count."
+            f"{brief(curve.workload)} trains at {only.samples_per_s:,.1f} {tables.unit_of(curve)} "
+            f"with {counted(only.ranks, 'rank')}. To say how that scales takes a second rank count."
         )
     family, *others = tables.worst_first(scaled)
-    how = f"scales {listed([_clause(curve, family[0]) for curve in family])}.{_caveats(family)}"
+    verdicts = [
+        f"{_verdict(same[0])} over {listed([each.fabric or 'an unknown fabric' for each in same])}"
+        for same in grouped(family, _verdict)
+    ]
+    how = f"scales {', and '.join(verdicts)}. {_gains(family)}{_caveats(family)}"
     if not others:
-        return f"{_brief(family[0])} {how}"
+        return f"{brief(family[0].workload)} {how}"
     ends = [curve.scales[-1].efficiency for curve in scaled]
     return (
         f"{1 + len(others)} workloads end at efficiencies from {min(ends):.2f} to {max(ends):.2f}. "
-        f"The lowest is {tables.name_of(family[0])}, which {how}"
+        f"The lowest, {brief(family[0].workload)}, {how}"
     )
 
 
-def _brief(curve: Curve) -> str:
-    """The model and the device, with none of the settings between them."""
-    what, *rest = curve.workload.split(", ")
-    return " ".join([what, *(each for each in rest[-1:] if each.startswith("on "))])
+def _verdict(curve: Curve) -> str:
+    return next(word for least, word in _VERDICTS.items() if curve.scales[-1].efficiency >= least)
 
 
-def _clause(curve: Curve, first: Curve) -> str:
-    last = curve.scales[-1]
-    verdict = next(word for least, word in _VERDICTS.items() if last.efficiency >= least)
-    how = f"efficiency {last.efficiency:.2f}"
-    if last.interval:
-        how += ", likely {:.2f} to {:.2f}".format(*last.interval)
-    times = f"{last.speedup:.{1 if last.speedup >= 2 else 2}f} times"
-    if curve is first or last.ranks != first.scales[-1].ranks:
-        times = f"{last.ranks:,} ranks train {times} as fast as {curve.baseline_ranks}"
-    return f"{verdict}{on_fabric(curve.fabric)} ({times}; {how})"
+def _gains(family: list[Curve]) -> str:
+    sentences = []
+    for same in grouped(family, lambda curve: curve.scales[-1].ranks):
+        clauses = []
+        for curve in same:
+            last = curve.scales[-1]
+            times = f"{last.speedup:.{1 if last.speedup >= 2 else 2}f} times"
+            times += f" as fast as {curve.baseline_ranks}" * (curve is same[0])
+            over = on_fabric(curve.fabric) * (len(family) > 1)
+            efficiency = "efficiency " * (curve is same[0]) + f"{last.efficiency:.2f}"
+            if last.interval and len(family) == 1:
+                efficiency += ", likely {:.2f} to {:.2f}".format(*last.interval)
+            clauses.append(f"{times}{over} ({efficiency})")
+        sentences.append(f"Its {same[0].scales[-1].ranks:,} ranks train {listed(clauses)}.")
+    return " ".join(sentences)
 
 
 def _caveats(family: list[Curve]) -> str:
-    if family[0].origin != "measured":
-        return ""
-    gloo = all(curve.fabric in ("loopback", "tcp") for curve in family)
-    crowded = any(curve.scales[-1].oversubscribed for curve in family)
+    measured = family[0].origin == "measured"
+    gloo = measured and all(curve.fabric in ("loopback", "tcp") for curve in family)
+    crowded = measured and any(curve.scales[-1].oversubscribed for curve in family)
+    warned = any(curve.scales[-1].run.warnings for curve in family)
     return (
         " That says nothing about GPUs' links." * gloo
         + f" There were {tables.CROWDED}, which slows them." * crowded
+        + " A run gave a warning, so read the caveats below." * warned
     )

@@ -15,6 +15,7 @@ from scaling.report.wording import listed, some
 
 _HEADERS = ["severity", "what was found", "what to do"]
 _OF_THE_RUN = ("run-failed", "single-rank")
+_SAID_ELSEWHERE = ("run-failed", "run-warning", "low-efficiency")
 
 
 def section(records: Sequence[Record]) -> Section | None:
@@ -29,7 +30,7 @@ def section(records: Sequence[Record]) -> Section | None:
     ]
     found.sort(key=lambda each: get_args(Severity).index(each.severity))
     faults = [each for each in found if each.severity != "info"]
-    notes = [each for each in found if each.severity == "info"]
+    notes = [each for each in found if each.severity == "info" and each.id not in _SAID_ELSEWHERE]
     unchecked = [[each.id, each.needs] for each in real.unchecked if each.id not in checked]
 
     counts = listed(
@@ -42,16 +43,18 @@ def section(records: Sequence[Record]) -> Section | None:
         Table("Every finding", _HEADERS, [_row([each], 12) for each in found], left=3),
         Table("Checks that could not be made", ["check", "needs"], unchecked),
     ]
-    # These say that a run went wrong, and the others that the machines have.
+    # What is wrong with the machines comes before what went wrong in a run.
     faults.sort(key=lambda each: (each.severity != "error", each.id in _OF_THE_RUN))
     kinds = [same[0].message for same in grouped(faults, lambda each: each.id)]
-    among = ", among them" * (len(kinds[:2]) < len(faults))
+    first = " ".join(map(_sentence, kinds[:2])) + " Findings has the rest." * (
+        len(kinds[:2]) < len(faults)
+    )
     return Section(
         "Findings",
         sentences=[f"{counts} from {made}." if faults else f"No error or warning from {made}."],
         tables=tables[:1],
-        opening=f"{counts}{among}: {'; '.join(kinds[:2])}." if faults else "",
-        advice=f"{_sentence(faults[0].message)} {faults[0].fix}" if faults else "",
+        opening=[f"{counts}. {first}"] * bool(faults),
+        advice=f"For the first fault: {faults[0].fix}" if faults else "",
         details=tables[1:] + [table for table in details if table.rows],
     )
 

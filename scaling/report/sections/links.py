@@ -42,7 +42,7 @@ def section(records: Sequence[Record]) -> Section | None:
         figures={"links": heat_map.links(runs)},
         tables=[Table("Bandwidth of like pairs", headers, rows, left=3)],
         guide=_GUIDE,
-        opening=_opening(runs[0]),
+        opening=[_opening(runs[0])],
         details=[_slowest(run) for run in runs],
     )
 

@@ -30,8 +30,8 @@ def section(records: Sequence[Record]) -> Section | None:
         "imported": "Imported (dash-dotted lines): read from another tool's output, and named by "
         "its file. Two files are never averaged. A fabric is given only where NCCL's debug lines "
         "show it, or a table states it.",
-        "predicted": "Predicted (dotted lines): worked out by a model from the other results. "
-        "Nothing ran at these sizes.",
+        "predicted": "Predicted (dotted lines): worked out by a model, and never timed. Each "
+        "table of predictions says what they rest on.",
     }
     said = [meaning for origin, meaning in meanings.items() if origin in origins]
     return Section("Where the numbers come from", said) if said else None

@@ -18,8 +18,9 @@ from scaling.records.units import format_bandwidth, format_size, format_time
 from scaling.report.console import Table
 from scaling.report.figures import style
 from scaling.report.sections.base import Section
-from scaling.report.text import prediction as prediction_text
+from scaling.report.text.prediction import HEADERS, basis_of, cells_of, error_table
 from scaling.report.text.what_if import training_tables
+from scaling.report.wording import brief
 
 _RANGE = "predicted range"
 _MOST_CURVES = 3  # of those that a collective's prediction was made from
@@ -39,27 +40,32 @@ def section(records: Sequence[Record]) -> Section | None:
     rated = [run for run in training if run.samples_per_s]
     families = grouped(rated, lambda run: (run.workload, run.varied()))
 
-    figures, sentences = {}, []
+    # What also ran is better told by its result, so only the rest is worth a sentence.
+    figures, opening = {}, []
     if families:
         figures["prediction"] = _training_figure(families[: style.MOST_PANELS], real)
-        sentences.append(_about_training(max(rated, key=lambda run: run.world_size)))
+    if untried := [run for run in rated if id(run) not in checked]:
+        opening.append(_about_training(max(untried, key=lambda run: run.world_size)))
     if collectives:
         figures["prediction-collectives"] = _times_figure(collectives[: style.MOST_PANELS], real)
-        sentences.append(_about_collective(max(collectives, key=lambda run: run.world_size or 0)))
-    sentences.append(_about_errors(found))
+    if unswept := [run for run in collectives if id(run) not in checked]:
+        opening.append(_about_collective(max(unswept, key=lambda run: run.world_size or 0)))
+    sentences = [*opening, _about_errors(found)]
     if max(len(families), len(collectives)) > style.MOST_PANELS:
         sentences.append(f"Each figure shows the first {style.MOST_PANELS}; the tables hold all.")
-    tables = [prediction_text.error_table(found)] if found else []
+    tables = [*training_tables(training), *map(_table, collectives)]
     return Section(
         "Predictions",
         sentences,
         figures,
-        [*tables, *training_tables(training), *map(_table, collectives)],
+        tables,
         guide=(
             "A dotted line is a prediction, and its band or bar the range in which the real value "
-            "is expected. Other lines are real results. Under each table is what the prediction "
+            "is expected. Other lines are what ran. Under each table is what the prediction "
             "rests on and what it assumed."
         ),
+        opening=opening[:1],
+        details=[error_table(found)] * bool(found),
     )
 
 
@@ -67,9 +73,10 @@ def _about_training(run: Train) -> str:
     rates = rate_range(run)
     between = " ({:,.1f} to {:,.1f})".format(*rates) if rates else ""
     over = f" over {run.fabric}" if run.fabric not in (None, NO_FABRIC) else ""
+    fits = " It does not fit in memory." * bool(run.out_of_memory)
     return (
-        f"Predicted, not measured: at {named(run)}{over}, {run.workload} reaches "
-        f"{run.samples_per_s:,.1f} {run.unit or 'samples/s'}{between}."
+        f"Predicted, not measured: at {named(run)}{over}, {brief(run.workload)} reaches "
+        f"{run.samples_per_s:,.1f} {run.unit or 'samples/s'}{between}.{fits}"
     )
 
 
@@ -94,16 +101,16 @@ def _about_errors(found: list[Error]) -> str:
     return (
         f"Against {origins} results for {counted(len(checks), 'predicted point')}, the time is off "
         f"by {mean_absolute(checks):.0%} on average and {max(abs(c.error) for c in checks):.0%} at "
-        "worst." + f" The ranges hold {held.count(True)} of {len(held)}." * bool(held)
+        "worst." + f" Of {len(held)}, {held.count(True)} lie in their range." * bool(held)
     )
 
 
 def _table(run: Collective) -> Table:
     return Table(
         f"{run.workload}: predicted at {named(run)}, {run.fabric or 'unknown fabric'}",
-        prediction_text.HEADERS,
-        [prediction_text.cells_of(point) for point in run.points],
-        prediction_text.basis_of(run) + [f"warning: {each}" for each in run.warnings],
+        HEADERS,
+        [cells_of(point) for point in run.points],
+        basis_of(run) + [f"warning: {each}" for each in run.warnings],
         left=0,
     )
 
@@ -120,12 +127,13 @@ def _beside(predicted: Sequence[Run], real: Sequence[Record]) -> list[Run]:
 
 
 def _training_figure(families: list[list[Train]], real: Sequence[Record]) -> Figure:
-    figure, all_axes = style.panels(len(families))
+    figure, all_axes = style.panels(len(families), height=4.5)
     for axes, family in zip(all_axes, families, strict=True):
         ran = [run for run in _beside(family, real) if isinstance(run, Train)]
         runs = [run for run in ran if run.status == "ok" and run.samples_per_s and not run.profiled]
         runs += family
         linked = [run for run in runs if run.fabric != NO_FABRIC] or runs
+        linked.sort(key=lambda run: (run.origin == "predicted", run.fabric or ""))
         for own in grouped(linked, lambda run: (run.fabric, run.origin)):
             alone = [run for run in runs if (run.fabric, run.origin) == (NO_FABRIC, own[0].origin)]
             _throughput(axes, own + alone * (own[0].fabric != NO_FABRIC))
@@ -133,7 +141,7 @@ def _training_figure(families: list[list[Train]], real: Sequence[Record]) -> Fig
         axes.set_ylim(bottom=0)
         axes.set_ylabel(f"{family[0].unit or 'samples/s'} for each rank")
         style.set_title(axes, "predicted", family[0].workload)
-        axes.legend()
+        style.legend_below(axes, columns=2)
     return figure
 
 
@@ -144,8 +152,8 @@ def _throughput(axes: Axes, runs: list[Train]) -> None:
     ranks = [same[0].world_size for same in scales]
     rates = [fmean((run.samples_per_s or 0) / run.world_size for run in same) for same in scales]
     look = style.line(fabric, origin)
-    face = "none" if origin == "predicted" else look["color"]
-    axes.plot(ranks, rates, marker="o", mfc=face, label=style.label(fabric, origin), **look)
+    marker = "x" if origin == "predicted" else "o"
+    axes.plot(ranks, rates, marker=marker, label=style.label(fabric, origin), **look)
     for run in runs:
         if bounds := rate_range(run):
             low, high = (each / run.world_size for each in bounds)
@@ -154,7 +162,7 @@ def _throughput(axes: Axes, runs: list[Train]) -> None:
 
 
 def _times_figure(runs: list[Collective], real: Sequence[Record]) -> Figure:
-    figure, all_axes = style.panels(len(runs))
+    figure, all_axes = style.panels(len(runs), height=4.4)
     for axes, run in zip(all_axes, runs, strict=True):
         fitted = ((run.prediction and run.prediction.from_ranks) or [])[-_MOST_CURVES:]
         beside = [
@@ -188,5 +196,5 @@ def _times_figure(runs: list[Collective], real: Sequence[Record]) -> Figure:
         axes.yaxis.set_major_formatter(style.unit("s"))
         axes.yaxis.set_minor_formatter(NullFormatter())
         style.set_title(axes, "predicted", f"{run.workload}, at {named(run)}")
-        axes.legend()
+        style.legend_below(axes, columns=2)
     return figure

@@ -42,7 +42,15 @@ def section(records: Sequence[Record]) -> Section | None:
     opening = [*_ceilings(*kinds[0]), *_training(steps)]
     sentences = opening + _fusion(*kinds[0])
     guide, title = _GUIDE * bool(roofed), "One device's ceilings"
-    return Section(title, sentences, figures, tables, guide, " ".join(opening), details=details)
+    return Section(
+        title,
+        sentences,
+        figures,
+        tables,
+        guide,
+        [" ".join(opening)] * bool(opening),
+        details=details,
+    )
 
 
 def _titled(tables: list[Table], suffix: str) -> list[Table]:

@@ -23,7 +23,7 @@ _GUIDE = (
 
 
 def section(records: Sequence[Record]) -> Section | None:
-    designs = grouped(Evidence(records).topologies, _design)
+    designs = grouped((node for node in Evidence(records).topologies if node.gpus), _design)
     if not designs:
         return None
     designs.sort(key=lambda same: (same[0].origin != "measured", -_size(same[0]), -len(same)))
@@ -31,14 +31,14 @@ def section(records: Sequence[Record]) -> Section | None:
         [
             _name(same),
             same[0].origin,
-            _counts(gpu.name or "GPU" for gpu in same[0].gpus) or "none",
+            _counts(gpu.name or "" for gpu in same[0].gpus),
             _counts(link.label or UNKNOWN for link in same[0].links) or UNKNOWN,
             _counts(map(_kind, same[0].nics)) or UNKNOWN,
         ]
         for same in designs
     ]
-    headers = ["nodes", "origin", "GPUs", "paths between pairs of GPUs", "NICs"]
-    tables = [Table("Each kind of node", headers, rows, left=len(headers))]
+    headers = ["nodes", "origin", "GPUs", "GPU pairs, by path", "NICs"]
+    tables = [Table("Each kind of node", headers, rows, left=len(headers)).without_empty_columns()]
     wired = [(_name(same), same[0]) for same in designs if _size(same[0]) > 1]
     if not wired:
         return Section(
@@ -74,8 +74,10 @@ def _name(same: list[Topology]) -> str:
 def _kind(nic: Nic) -> str:
     port = nic.ports[0] if nic.ports else None
     rate = port and port.rate_gbps and format_rate(port.rate_gbps * 1e9)
-    return " ".join(str(each) for each in (rate, port and port.link_layer) if each) or "NIC"
+    return " ".join(str(each) for each in (rate, port and port.link_layer) if each)
 
 
 def _counts(names: Iterable[str]) -> str:
-    return ", ".join(f"{count} x {name}" for name, count in Counter(names).items())
+    return ", ".join(
+        f"{count} x {name}" if name else str(count) for name, count in Counter(names).items()
+    )

@@ -27,7 +27,7 @@ def section(records: Sequence[Record]) -> Section | None:
         tables=[table_of(each) for each in tunings],
         guide="Each bar is one run, in the order in which they were tried: shorter is faster. A "
         "diamond is what the predictor had expected of it.",
-        opening=f"Tuning ({first.origin}): {verdict_of(first)}" if len(tunings) == 1 else "",
+        advice=f"Tuning ({first.origin}): {verdict_of(first)}" if len(tunings) == 1 else "",
         commands=[
             "\n".join([f"# {title_of(each)}".replace("\n", " "), *lines])
             for each in tunings

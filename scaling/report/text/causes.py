@@ -17,8 +17,8 @@ class Cause:
 
 
 MORE_COMPUTE = (
-    "give each rank more compute for every byte that it sends: raise train.batch_size or "
-    "train.accumulation, or set train.compression"
+    "give each rank more compute for every byte that it sends: raise `train.batch_size` or "
+    "`train.accumulation`, or set `train.compression`"
 )
 CAUSES = {
     "exposed_communication": Cause(
@@ -30,7 +30,7 @@ CAUSES = {
     "waiting_for_slowest": Cause(
         "#CC6677", "waiting for the slowest rank", "find the slow rank with `scaling.links`"
     ),
-    "input": Cause("#DDCC77", "waiting for input", "raise loader.workers, or use faster storage"),
+    "input": Cause("#DDCC77", "waiting for input", "raise `loader.workers`, or use faster storage"),
     "compute": Cause(
         "#117733",
         "compute itself, which takes longer for each sample",
@@ -39,10 +39,10 @@ CAUSES = {
     "optimizer": Cause(
         "#AA4499",
         "the optimizer, which takes longer for each sample",
-        "raise the global batch, or shard the optimizer with strategy=fsdp",
+        "raise the global batch, or shard the optimizer with `strategy=fsdp`",
     ),
     "remainder": Cause(
-        "#BBBBBB", "time that no measurement explains", "record a trace with the setting profile"
+        "#BBBBBB", "time that no measurement explains", "record a trace with the setting `profile`"
     ),
 }
 _NOTICEABLE = 0.02

@@ -6,7 +6,7 @@ from scaling.analysis import cost
 from scaling.analysis.cost import Option
 from scaling.messages import counted
 from scaling.report.console import UNKNOWN, Table, cell
-from scaling.report.text.what_if import known_columns, memory_text
+from scaling.report.text.what_if import memory_text
 
 _HEADERS = ["device", "settings", "fabric", "origin", "ranks", "efficiency", "hours", "GPU-hours"]
 
@@ -32,21 +32,21 @@ def table(found: Sequence[Option], amount: str, notes: Sequence[str] = ()) -> Ta
     ]
     headers = [*_HEADERS, "cost", "of it lost", "memory a rank"]
     title = f"{amount}: {', '.join([found[0].model, *_shared(found)])}"
-    return known_columns(Table(title, headers, rows, list(notes), left=4))
+    return Table(title, headers, rows, list(notes), left=4).without_empty_columns()
 
 
 def choices(found: Sequence[Option], deadline_s: float | None, efficiency: float) -> list[str]:
     fastest, priced = cost.fastest(found), {bool(each.price) for each in found}
     if not fastest:
         return ["None of these fits in memory."]
-    within = f" within {_hours(deadline_s / 3600)}" if deadline_s else ""
+    within = f" within {hours(deadline_s / 3600)}" if deadline_s else ""
     if deadline_s and fastest.time_s > deadline_s:
         lines = [f"Nothing here ends{within}."]
     elif best := cost.cheapest(found, deadline_s or float("inf")):
         which = ", of those with a price" * (len(priced) > 1 and bool(best.price))
         lines = [f"Cheapest{within}{which}: {described(best, found)}."]
         if deadline_s and best.time_range_s and best.time_range_s[1] > deadline_s:
-            lines[0] += f" Its range goes up to {_hours(best.time_range_s[1] / 3600)}."
+            lines[0] += f" Its range goes up to {hours(best.time_range_s[1] / 3600)}."
     else:
         lines = [f"Which is cheapest{within} depends on prices that are not known."]
     lines.append(f"Fastest: {described(fastest, found)}.")
@@ -62,7 +62,7 @@ def described(option: Option, among: Sequence[Option]) -> str:
     money = f" and {dollars(option.cost_usd)}" if option.cost_usd else ""
     return (
         f"{option.ranks} x {option.device or 'an unknown device'} "
-        f"({', '.join(filter(None, facts))}), {_hours(option.hours)}{money}"
+        f"({', '.join(filter(None, facts))}), {hours(option.hours)}{money}"
     )
 
 
@@ -107,8 +107,8 @@ def _parts(option: Option) -> list[str]:
     return [part for part in parts if part and part not in shape]
 
 
-def _hours(hours: float) -> str:
-    return f"{_figure(hours)} h"
+def hours(count: float) -> str:
+    return f"{_figure(count)} h"
 
 
 def _figure(value: float) -> str:

@@ -57,7 +57,7 @@ def error_table(errors: Sequence[Error]) -> Table:
         rows,
         ["Error is the mean absolute one in time. A bias above zero predicted too long a time."],
         left=4,
-    )
+    ).without_empty_columns()
 
 
 def _held(checks: Sequence[Check]) -> str:

@@ -1,8 +1,6 @@
 """What `scaling predict` prints."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from itertools import compress
 
 from scaling.analysis.grouping import grouped
 from scaling.analysis.prediction.errors import Error, rate_range
@@ -33,18 +31,7 @@ def training_tables(runs: Sequence[Train]) -> list[Table]:
         headers = [*_HEADERS, first.unit or "samples/s", "range", "efficiency", "memory a rank"]
         title = first.workload + (f" ({first.varied()})" if first.varied() else "")
         tables.append(Table(title, headers, [_row(run) for run in family], _notes(family)))
-    return list(map(known_columns, tables))
-
-
-def known_columns(table: Table) -> Table:
-    """Without those that have nothing in them."""
-    known = [set(cells) != {UNKNOWN} for cells in zip(*table.rows, strict=True)]
-    return replace(
-        table,
-        headers=list(compress(table.headers, known)),
-        rows=[list(compress(row, known)) for row in table.rows],
-        left=sum(known[: table.left]),
-    )
+    return [table.without_empty_columns() for table in tables]
 
 
 def memory_text(peak_bytes: int | None, device_bytes: int | None, too_much: bool | None) -> str:
