@@ -22,10 +22,10 @@ def plain(text: str) -> str:
     return _CONTROL.sub(" ", text)
 
 
-def some(lines: Sequence[str], most: int = 12) -> list[str]:
+def some(lines: Sequence[str], most: int = 12, hint: str = ", which --json lists") -> list[str]:
     """The first few, where a large cluster would fill screens with them."""
     more = len(lines) - most
-    return [*lines[:most], f"and {more:,} more, which --json lists"] if more > 1 else list(lines)
+    return [*lines[:most], f"and {more:,} more{hint}"] if more > 1 else list(lines)
 
 
 def print_lines(lines: Sequence[str]) -> None:

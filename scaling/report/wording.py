@@ -1,6 +1,8 @@
 """Pieces of a report's sentences."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+
+from scaling.records.runs import Run
 
 # What a sentence about numbers of each origin begins with.
 ORIGINS = {
@@ -16,8 +18,20 @@ def listed(parts: Sequence[str], most: int = 4) -> str:
     return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
 
 
-def some(lines: Sequence[str], most: int) -> list[str]:
-    return [*lines[:most]] + [f"and {len(lines) - most:,} more"] * (len(lines) > most)
+def span(values: Iterable[float], spell: Callable[[float], str] = "{:.2f}".format) -> str:
+    """The least to the most, or one figure where they read the same."""
+    ordered = sorted(values)
+    return " to ".join(dict.fromkeys(map(spell, (ordered[0], ordered[-1]))))
+
+
+def in_stretched_time(run: Run) -> str:
+    return ", in stretched time" * bool(run.emulation and run.emulation.stretch)
+
+
+def as_sentence(message: str) -> str:
+    """A name such as all_reduce or gpt-tiny keeps its small letter."""
+    word = message.partition(" ")[0]
+    return f"{message[0].upper() + message[1:] if word.isalpha() else message}."
 
 
 def brief(workload: str) -> str:

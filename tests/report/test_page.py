@@ -12,8 +12,8 @@ from scaling.analysis.sweep import sweeps
 from scaling.records.machine import Gpu
 from scaling.records.runs import Rank
 from scaling.report.console import Table
-from scaling.report.figures import node as topology_figure
-from scaling.report.figures import ranks, sizes
+from scaling.report.figures import heat_map, ranks, sizes
+from scaling.report.figures.node import tree
 from scaling.report.sections import answers, reproduce, sections_of
 from scaling.report.sections.base import Section
 from scaling.report.sources import shortened
@@ -103,6 +103,7 @@ def test_the_opening_passes_on_a_warning_and_names_emulation_in_its_advice():
     ]
     said = opening(*(run.model_copy(update={"origin": "emulated"}) for run in runs))
     assert "read the caveats" in said["How well it scales"]
+    assert said.pop("What is wrong").startswith("No fault was found by")
     assert all("emulat" in answer.lower() for answer in said.values())
 
 
@@ -119,8 +120,22 @@ def test_a_fault_is_the_first_thing_to_change():
     failed = train(4, None, status="failed", error="rank 3 fell over")
     said = opening(train(1, 100), train(2, 100), failed, large.links(nodes=8, slow=1))
     assert said["What is wrong"].startswith("10 errors. Node gpu-node-0005 is slow")
-    assert said["What is wrong"].endswith("Of 4 runs, 1 failed.")
+    assert said["What is wrong"].endswith("Of 4 runs, 1 failed. The cause: rank 3 fell over")
     assert said["What to change"].index("cables") < said["What to change"].index("breakdown")
+
+
+def test_a_failed_run_is_told_once_and_good_scaling_needs_no_change():
+    said = opening(train(1, 10), train(2, 19), train(4, None, status="failed", error="no disk"))
+    assert said["What is wrong"] == "Of 3 runs, 1 failed. The cause: no disk"
+    assert said["What to change"] == "Scaling needs no mending at these rank counts."
+
+
+def test_a_slow_link_inside_one_of_many_nodes_can_be_seen():
+    run = large.links(nodes=6)
+    pair = next(each for each in run.pairs if (each.between, each.a, each.b) == ("ranks", 17, 22))
+    pair.bandwidth_bytes_per_s = 1e9
+    rates = heat_map.links([run]).axes[1].images[0].get_array()
+    assert list(zip(*(rates < 2e9).nonzero(), strict=True)) == [(1, 2), (6, 2)]
 
 
 def test_many_workloads_give_a_few_panels_with_the_worst_first():
@@ -162,7 +177,7 @@ def test_files_of_one_name_keep_the_folder_that_tells_them_apart():
 def test_a_node_is_drawn_by_socket_and_switch():
     names = [
         [[each.index if isinstance(each, Gpu) else each.name for each in own] for own in socket]
-        for socket in topology_figure.tree(large.topology(0))
+        for socket in tree(large.topology(0))
     ]
     assert names == [[[n, f"mlx5_{n}"] for n in range(first, first + 4)] for first in (0, 4)]
 

@@ -17,7 +17,7 @@ _LINK_LAYERS = {"InfiniBand": "infiniband", "Ethernet": "roce"}
 _SOCKET_Y, _SWITCH_Y, _DEVICE_Y = 2.0, 1.1, 0.0
 
 
-def figure(nodes: Sequence[tuple[str, Topology]]) -> Figure:
+def trees(nodes: Sequence[tuple[str, Topology]]) -> Figure:
     drawn, all_axes = style.panels(len(nodes), height=2.9, columns=1)
     for axes, (name, node) in zip(all_axes, nodes, strict=True):
         _draw(axes, node)

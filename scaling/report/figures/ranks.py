@@ -11,6 +11,7 @@ from scaling.analysis.grouping import grouped
 from scaling.messages import counted
 from scaling.report.figures import style
 from scaling.report.tables import CROWDED, families, name_of, worst_first
+from scaling.report.wording import in_stretched_time
 
 _MOST_BARS = 12
 
@@ -30,6 +31,7 @@ def efficiency(curves: Sequence[Curve]) -> Figure:
                 xytext=(7, -3),
                 textcoords="offset points",
                 color=style.colour(curve.fabric, index),
+                bbox={"facecolor": "white", "edgecolor": "none", "pad": 0.5},
             )
         axes.axhline(1, label="ideal", **style.IDEAL)
         baseline = counted(family[0].baseline_ranks, "rank")
@@ -83,8 +85,7 @@ def throughput(curves: Sequence[Curve]) -> Figure:
         ]
         axes.set_yticks(range(len(shown)), [style.wrapped(name, 64, 2) for name in names], size=9)
         axes.bar_label(drawn, fmt="{:,.1f}", padding=3)
-        stretched = first.emulation and first.emulation.stretch
-        axes.set(xlabel="samples/s" + ", in stretched time" * bool(stretched), xmargin=0.12)
+        axes.set(xlabel="samples/s" + in_stretched_time(first.scales[0].run), xmargin=0.12)
         axes.invert_yaxis()
         axes.grid(visible=False, axis="y")
         some = f", the fastest {len(shown)} of {len(same)}" * (shown != same)
@@ -120,9 +121,8 @@ def _draw(axes: Axes, curve: Curve, value: Callable[[Scale], float], index: int)
         axes.plot(*zip(*crowded, strict=True), "o", color=look["color"], markerfacecolor="white")
     if any(scale.interval for scale in curve.scales):
         bounds = []
-        for (
-            scale
-        ) in curve.scales:  # the interval is the efficiency's, and speed-up a multiple of it
+        # The interval is the efficiency's, and speed-up a multiple of it.
+        for scale in curve.scales:
             low, high = scale.interval or (scale.efficiency,) * 2
             times = value(scale) / scale.efficiency
             bounds.append((low * times, high * times))

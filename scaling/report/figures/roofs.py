@@ -25,9 +25,7 @@ _NAMED_STEPS = 3
 
 
 def rooflines(measured: Sequence[Measured], steps: Sequence[Step]) -> Figure:
-    figure, panels = style.panels(
-        len(measured), 5.4, columns=1
-    )  # each has many points to tell apart
+    figure, panels = style.panels(len(measured), 5.4, columns=1)  # many points to tell apart
     for axes, (run, roof) in zip(panels, measured, strict=True):
         points = [p for p in run.points if p.place == roof.place and p.bound and not p.wrong]
         own = [step for step in steps if step.is_under(roof)]
@@ -115,7 +113,7 @@ def _points(axes: Axes, points: list[Kernel]) -> None:
     # The plain products of one precision are named, since the others lie in the same order.
     squares = grouped(filter(plain, points), lambda point: point.precision)
     for point in squares[0] if squares else ():
-        _name(axes, point, f"{(point.shape or [0])[0]}", (0, 5), "center")
+        _name(axes, point, f"{(point.shape or [0])[0]}", (5, -9), "left")
     for point in points:
         if point.test == "fusion":
             _name(axes, point, f"{point.name} chain", (6, -6), "left")

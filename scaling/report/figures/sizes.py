@@ -14,6 +14,7 @@ from scaling.records.units import format_size
 from scaling.report.console import Table
 from scaling.report.figures import style
 from scaling.report.tables import CROWDED, peak_of, titled
+from scaling.report.wording import in_stretched_time
 
 Value = Callable[[Point], float | None]
 _MOST_LINES = len(style.OTHERS)
@@ -84,7 +85,7 @@ def draw(
 ) -> Figure:
     """`finish` gives a panel its y axis."""
     shown = panels[:most]
-    height = 3.3 + 0.18 * max(map(len, shown))  # with room for the legend
+    height = 3.5 + 0.18 * max(map(len, shown))  # with room for the legend
     figure, all_axes = style.panels(len(shown), height)
     style.say_left_out(figure, len(panels), "all-reduce first")
     for axes, lines in zip(all_axes, shown, strict=True):
@@ -92,9 +93,7 @@ def draw(
             _draw(axes, line, value, index)
         run = lines[0].sweep.run
         style.size_axis(axes)
-        axes.set_ylabel(
-            name + ", in stretched time" * bool(run.emulation and run.emulation.stretch)
-        )
+        axes.set_ylabel(style.wrapped(name + in_stretched_time(run), 20))
         finish(axes, lines)
         style.legend_below(axes)
         style.set_title(axes, run.origin, _title(run))

@@ -1,4 +1,4 @@
-"""Where a step's time goes, drawn. It stands apart so that `show` never loads matplotlib."""
+"""Where a step's time goes."""
 
 from collections.abc import Sequence
 
@@ -52,7 +52,7 @@ def losses(explained: Sequence[tuple[Curve, list[Loss]]]) -> Figure:
     top = max(0.1, *(axes.get_ylim()[1] for axes in all_axes))
     for axes in all_axes:
         axes.set_ylim(bottom - 0.02 * top, top * 1.08)
-    _legend(figure, list(CAUSES))
+    _legend(figure, [loss.by_cause for _, found in panels for loss in found])
     return figure
 
 
@@ -72,11 +72,13 @@ def steps(rows: Sequence[tuple[str, str, dict[str, float]]]) -> Figure:
     axes.grid(visible=False, axis="y")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.set_xlabel("share of the step")
-    _legend(figure, list(dict.fromkeys(name for _, _, shares in rows for name in shares)))
+    _legend(figure, [shares for *_, shares in rows])
     return figure
 
 
-def _legend(figure: Figure, names: list[str]) -> None:
+def _legend(figure: Figure, bars: list[dict[str, float]]) -> None:
+    """Of the parts that are large enough to be seen."""
+    names = dict.fromkeys(name for bar in bars for name, share in bar.items() if abs(share) > 0.002)
     keys = [Patch(color=_COLOURS.get(name, "black"), label=spoken(name)) for name in names]
     columns = 4 if figure.get_figwidth() == style.WIDTH else 3
     figure.legend(handles=keys, loc="outside lower center", ncols=columns, handlelength=1.5)

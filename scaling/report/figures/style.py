@@ -142,8 +142,9 @@ def legend_below(axes: Axes, columns: int = 1) -> None:
 
 def say_left_out(figure: Figure, count: int, which: str) -> None:
     """In the figure itself, since its file travels without the page."""
-    if count > len(figure.axes):
-        text = f"{len(figure.axes)} of {count} are drawn: {which}. The report's tables have all."
+    drawn = sum(axes.get_label() != "<colorbar>" for axes in figure.axes)
+    if count > drawn:
+        text = f"{drawn} of {count} are drawn: {which}. The report's tables have all."
         figure.suptitle(text, x=0.01, ha="left", fontsize=10, color="#555555")
 
 

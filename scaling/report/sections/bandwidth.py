@@ -18,7 +18,7 @@ from scaling.report import tables
 from scaling.report.figures import sizes, style
 from scaling.report.figures.sizes import Line
 from scaling.report.sections.base import Section
-from scaling.report.wording import ORIGINS, listed, on_fabric
+from scaling.report.wording import ORIGINS, in_stretched_time, listed, on_fabric, span
 
 _GUIDE = (
     "Bus bandwidth is nccl-tests' measure: set it beside a link's rate in one direction. Small "
@@ -78,12 +78,14 @@ def _answer(found: list[Sweep]) -> str:
             ranks = max(each.run.world_size or 0 for each in same)
             peaks = _peaks([each for each in same if (each.run.world_size or 0) == ranks])
             size = f" with {counted(ranks, 'rank')}" * bool(ranks)
-            clauses.append(f"{peaks}{on_fabric(same[0].run.fabric)}{size}")
+            size += " in groups" * (same[0].points[0].group not in (None, "world"))
+            over = on_fabric(same[0].run.fabric) * any(each.run.fabric for each in own)
+            clauses.append(f"{peaks}{over}{size}")
         reached = listed(clauses)
-    stretched = ", in stretched time" * bool(run.emulation and run.emulation.stretch)
-    return f"{op or 'the collective'} peaks at a bus bandwidth of {reached}{stretched}."
+    return (
+        f"{op or 'the collective'} peaks at a bus bandwidth of {reached}{in_stretched_time(run)}."
+    )
 
 
 def _peaks(found: list[Sweep]) -> str:
-    peaks = sorted(map(tables.peak_of, found))
-    return " to ".join(dict.fromkeys(map(format_bandwidth, (peaks[0], peaks[-1]))))
+    return span(map(tables.peak_of, found), format_bandwidth)

@@ -43,7 +43,10 @@ def section(records: Sequence[Record]) -> Section | None:
     opening, advice = _answer(curves, explained, alone)
     found = tables.cause_tables(curves) + [_steps_table(alone)] * bool(alone)
     found += tables.straggler_tables(runs)
-    if not found and not opening:
+    ends = [curve.scales[-1].efficiency for curve in curves if curve.scales[1:]]
+    if ends and not advice and 1 - min(ends) < _WORTH_MENDING:
+        advice = "Scaling needs no mending at these rank counts."
+    if not (found or opening or advice):
         return None
     guide = _LOSSES * bool(explained)
     return Section(_TITLE, [], figures, found, guide, opening, advice=advice)
@@ -58,32 +61,21 @@ def _answer(
             max(same, key=lambda each: each[1][-1].total)
             for same in grouped(explained, lambda each: each[0].origin)
         ]
-        said = [f"{ORIGINS[c.origin]}. {causes.sentence(c, found[-1])}" for c, found in worst]
+        said = [f"{ORIGINS[curve.origin]}: {_main_loss(curve, own[-1])}" for curve, own in worst]
         curve, (*_, loss) = max(worst, key=lambda each: each[1][-1].total)
         cause = causes.CAUSES.get(loss.main_cause)
         if loss.total < _WORTH_MENDING or not cause:
             return said, ""
         return said, f"To win back the {curve.origin} loss, {cause.remedy}."
     if gaps := [gap for family in tables.families(curves) if (gap := _fabric_gap(family))]:
-        share, ranks, fast, slow = min(gaps, key=lambda each: each[0])
-        over_fast, over_slow = on_fabric(fast.fabric), on_fabric(slow.fabric)
-        own = [curve for curve in curves if curve.origin == fast.origin]
-        what = brief(fast.workload) if tables.families(own)[1:] else "training"
-        gap_text = (
-            f"{ORIGINS[fast.origin]}: the fabric. With {ranks} ranks, {what}{over_slow} reaches "
-            f"{share:.0%} of its speed{over_fast}."
-        )
-        if slow.emulation and slow.emulation.stands_for:
-            gap_text += f" Here {slow.fabric} stands for {slow.emulation.stands_for}."
-        lead = "Going by the emulation, train" if fast.origin == "emulated" else "Train"
-        return [gap_text], f"{lead}{over_fast} where you can. Elsewhere, {causes.MORE_COMPUTE}."
+        return _about_fabrics(curves, *min(gaps, key=lambda each: each[0]))
     if alone:
         run = alone[0]
         lost = {name: share for name, share in _shares(run).items() if name != "compute"}
         if lost and lost[main := max(lost, key=lost.__getitem__)] >= _WORTH_MENDING:
-            part = f"{causes.spoken(main)} is {lost[main]:.0%} of a step"
+            part = f"{causes.blamed(main)}, which is {lost[main]:.0%} of a step"
             cause = causes.CAUSES.get(main)
-            advice = f"Against {causes.spoken(main)}, {cause.remedy}." if cause else ""
+            advice = f"To shorten the {run.origin} step, {cause.remedy}." if cause else ""
             return [f"{ORIGINS[run.origin]}: {part} in {_name(run)}."], advice
     elif any(1 - curve.scales[-1].efficiency >= _WORTH_MENDING for curve in curves):
         return (
@@ -91,6 +83,31 @@ def _answer(
             "First find the cause: run `scaling study experiment=weak train.breakdown=true`.",
         )
     return [], ""
+
+
+def _main_loss(curve: Curve, loss: Loss) -> str:
+    where = f"with {counted(loss.scale.ranks, 'rank')}{on_fabric(curve.fabric)}"
+    if loss.total < _WORTH_MENDING:
+        return f"little is lost, {max(0, loss.total):.2f} of efficiency {where}."
+    main, total = f"{loss.by_cause[loss.main_cause]:.2f}", f"{loss.total:.2f}"
+    of_all = f", of {total} lost in all" * (main != total)
+    return f"{causes.blamed(loss.main_cause)}. It costs {main} of efficiency {where}{of_all}."
+
+
+def _about_fabrics(
+    curves: list[Curve], share: float, ranks: int, fast: Curve, slow: Curve
+) -> tuple[list[str], str]:
+    over_fast, over_slow = on_fabric(fast.fabric), on_fabric(slow.fabric)
+    own = [curve for curve in curves if curve.origin == fast.origin]
+    what = brief(fast.workload) if tables.families(own)[1:] else "training"
+    said = (
+        f"{ORIGINS[fast.origin]}: the fabric. With {ranks} ranks, {what}{over_slow} reaches "
+        f"{share:.0%} of its speed{over_fast}."
+    )
+    if slow.emulation and slow.emulation.stands_for:
+        said += f" Here {slow.fabric} stands for {slow.emulation.stands_for}."
+    lead = "Going by the emulation, train" if fast.origin == "emulated" else "Train"
+    return [said], f"{lead}{over_fast} where you can. Elsewhere, {causes.MORE_COMPUTE}."
 
 
 def _fabric_gap(family: list[Curve]) -> tuple[float, int, Curve, Curve] | None:

@@ -12,7 +12,7 @@ from scaling.report import tables
 from scaling.report.console import Table
 from scaling.report.figures import ranks, style
 from scaling.report.sections.base import Section
-from scaling.report.wording import ORIGINS, brief, listed, on_fabric
+from scaling.report.wording import ORIGINS, brief, listed, on_fabric, span
 
 _VERDICTS = {0.85: "well", 0.7: "fairly well", 0.0: "poorly"}
 _GUIDE = (
@@ -83,7 +83,7 @@ def _answer(curves: list[Curve]) -> str:
         return f"{brief(family[0].workload)} {how}"
     ends = [curve.scales[-1].efficiency for curve in scaled]
     return (
-        f"{1 + len(others)} workloads end at efficiencies from {min(ends):.2f} to {max(ends):.2f}. "
+        f"{1 + len(others)} workloads end at an efficiency of {span(ends)}. "
         f"The lowest, {brief(family[0].workload)}, {how}"
     )
 
@@ -102,8 +102,8 @@ def _gains(family: list[Curve]) -> str:
             times += f" as fast as {curve.baseline_ranks}" * (curve is same[0])
             over = on_fabric(curve.fabric) * (len(family) > 1)
             efficiency = "efficiency " * (curve is same[0]) + f"{last.efficiency:.2f}"
-            if last.interval and len(family) == 1:
-                efficiency += ", likely {:.2f} to {:.2f}".format(*last.interval)
+            if last.interval and " to " in span(last.interval) and len(family) == 1:
+                efficiency += f", likely {span(last.interval)}"
             clauses.append(f"{times}{over} ({efficiency})")
         sentences.append(f"Its {same[0].scales[-1].ranks:,} ranks train {listed(clauses)}.")
     return " ".join(sentences)

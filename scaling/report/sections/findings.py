@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from typing import get_args
 
 from scaling.analysis.diagnosis import diagnose
+from scaling.analysis.diagnosis.evidence import named
 from scaling.analysis.grouping import grouped
 from scaling.messages import counted
 from scaling.records.base import Record
 from scaling.records.findings import Finding, Severity
-from scaling.report.console import Table
+from scaling.records.runs import Run
+from scaling.report.console import Table, some
 from scaling.report.sections.base import Section
-from scaling.report.wording import listed, some
+from scaling.report.wording import as_sentence, listed
 
 _HEADERS = ["severity", "what was found", "what to do"]
 _OF_THE_RUN = ("run-failed", "single-rank")
@@ -43,18 +45,21 @@ def section(records: Sequence[Record]) -> Section | None:
         Table("Every finding", _HEADERS, [_row([each], 12) for each in found], left=3),
         Table("Checks that could not be made", ["check", "needs"], unchecked),
     ]
+    # The opening tells of a failed run by itself, with its cause.
+    failed = {named(run) for run in records if isinstance(run, Run) and run.status == "failed"}
+    others = [f for f in faults if f.id != "run-failed" or not failed.issuperset(f.sources)]
     # What is wrong with the machines comes before what went wrong in a run.
-    faults.sort(key=lambda each: (each.severity != "error", each.id in _OF_THE_RUN))
-    kinds = [same[0].message for same in grouped(faults, lambda each: each.id)]
-    first = " ".join(map(_sentence, kinds[:2])) + " Findings has the rest." * (
-        len(kinds[:2]) < len(faults)
-    )
+    others.sort(key=lambda each: (each.severity != "error", each.id in _OF_THE_RUN))
+    first = [as_sentence(same[0].message) for same in grouped(others, lambda each: each.id)[:2]]
+    rest = ["The rest are under Findings."] * (len(first) < len(faults))
+    opening = [" ".join([f"{counts}.", *first, *rest])] * bool(others)
+    summary = f"{counts} from {made}." if faults else f"No fault was found by {made}."
     return Section(
         "Findings",
-        sentences=[f"{counts} from {made}." if faults else f"No error or warning from {made}."],
+        sentences=[summary],
         tables=tables[:1],
-        opening=[f"{counts}. {first}"] * bool(faults),
-        advice=f"For the first fault: {faults[0].fix}" if faults else "",
+        opening=opening if faults else [summary],
+        advice="Begin with the first fault. " * (len(faults) > 1) + others[0].fix if others else "",
         details=tables[1:] + [table for table in details if table.rows],
     )
 
@@ -67,13 +72,7 @@ def _table(title: str, findings: list[Finding]) -> Table:
 
 def _row(same: list[Finding], most: int) -> list[str]:
     first, *others = same
-    lines = [_sentence(first.message), *some(first.evidence, most)]
+    lines = [as_sentence(first.message), *some(first.evidence, most, hint="")]
     lines += [f"Seen in {listed(first.sources, most)}."] * bool(first.sources)
     lines += [f"“Every finding” has {len(others):,} more like it."] * bool(others)
     return [first.severity, "\n".join(lines), first.fix]
-
-
-def _sentence(message: str) -> str:
-    """A name such as all_reduce or gpt-tiny keeps its small letter."""
-    word = message.partition(" ")[0]
-    return f"{message[0].upper() + message[1:] if word.isalpha() else message}."

@@ -11,12 +11,12 @@ from scaling.report.console import Table
 from scaling.report.figures import heat_map
 from scaling.report.sections.base import Section
 from scaling.report.text import links
-from scaling.report.wording import ORIGINS, some
+from scaling.report.wording import ORIGINS, as_sentence, listed, span
 
-_MOST_PAIRS = 120
+_MOST_PAIRS, _MOST_VERDICTS, _MOST_SUSPECTS = 120, 6, 3
 _GUIDE = (
-    "Each cell is one direction between two ranks or nodes. A dark cross is a slow rank or node, "
-    "and a dark cell alone is a slow link."
+    "In a square map, each cell is one direction between two ranks or nodes. A dark cross is a "
+    "slow rank or node, and a dark cell alone is a slow link."
 )
 
 
@@ -25,11 +25,6 @@ def section(records: Sequence[Record]) -> Section | None:
     if not runs:
         return None
     runs.sort(key=lambda run: not run.suspects)
-    verdicts = [
-        f"{run.id or run.workload}, {run.origin}. {line}"
-        for run in runs
-        for line in some(links.verdict_of(run), 4)
-    ]
     rows = [
         _row(run, pairs)
         for run in runs
@@ -38,7 +33,7 @@ def section(records: Sequence[Record]) -> Section | None:
     headers = ["run", "origin", "between", "pairs", "median", "slowest", "median latency"]
     return Section(
         "Links",
-        sentences=some(verdicts, 8),
+        sentences=[_verdict(run) for run in runs[:_MOST_VERDICTS]],
         figures={"links": heat_map.links(runs)},
         tables=[Table("Bandwidth of like pairs", headers, rows, left=3)],
         guide=_GUIDE,
@@ -48,9 +43,20 @@ def section(records: Sequence[Record]) -> Section | None:
 
 
 def _opening(run: Links) -> str:
-    rates = [pair.bandwidth_bytes_per_s for pair in run.pairs]
-    span = " to ".join(dict.fromkeys(map(format_bandwidth, (min(rates), max(rates)))))
-    return f"{ORIGINS.get(run.origin, run.origin)}: two ranks or nodes exchange data at {span}."
+    clauses = []
+    for pairs in grouped(run.pairs, lambda pair: pair.between):
+        rates = span((pair.bandwidth_bytes_per_s for pair in pairs), format_bandwidth)
+        clauses.append(f"{rates} between two {pairs[0].between}")
+    return f"{ORIGINS.get(run.origin, run.origin)}: data moves at {listed(clauses)}."
+
+
+def _verdict(run: Links) -> str:
+    said = [f"{ORIGINS.get(run.origin, run.origin)}, in run {run.id or run.workload}."]
+    if not run.suspects:
+        return " ".join(said + links.verdict_of(run))
+    said += [as_sentence(each.message) for each in run.suspects[:_MOST_SUSPECTS]]
+    more = len(run.suspects) - _MOST_SUSPECTS
+    return " ".join(said + [f"Findings has {more:,} more."] * (more > 0))
 
 
 def _row(run: Links, pairs: list[Pair]) -> list[str]:

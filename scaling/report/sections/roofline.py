@@ -10,10 +10,11 @@ from scaling.messages import counted
 from scaling.records.base import Record
 from scaling.records.roofline import Roof, Roofline
 from scaling.report.console import Table
-from scaling.report.figures import roofs as roofline_figure
 from scaling.report.figures import style
+from scaling.report.figures.roofs import hierarchies, rooflines
 from scaling.report.sections.base import Section
 from scaling.report.text import roofline
+from scaling.report.wording import ORIGINS, brief
 
 _MOST_KINDS = 4
 _GUIDE = (
@@ -29,26 +30,26 @@ def section(records: Sequence[Record]) -> Section | None:
         return None
     steps, figures = steps_of(records), {}
     if roofed := [(run, roof) for run, roof in kinds if roof.ridge_flops_per_byte]:
-        figures["roofline"] = roofline_figure.rooflines(roofed[:_MOST_KINDS], steps)
+        figures["roofline"] = rooflines(roofed[:_MOST_KINDS], steps)
         style.say_left_out(figures["roofline"], len(roofed), "the first kinds of device")
     if swept := [(run, roof) for run, roof in kinds if run.points_of(roof, "working_set")]:
-        figures["hierarchy"] = roofline_figure.hierarchies(swept[:_MOST_KINDS])
-    tables, details = roofline.step_tables(records), []
+        figures["hierarchy"] = hierarchies(swept[:_MOST_KINDS])
+    tables, details = [each.without_empty_columns() for each in roofline.step_tables(records)], []
     for same in (runs := grouped(kinds, lambda each: id(each[0]))):
         run, roofs = same[0][0], [roof for _, roof in same]
         whose = f": {run.workload}" * (len(runs) > 1)
         tables += _titled(roofline.ceiling_tables(run, roofs), whose)
         details += _titled(roofline.point_tables(run, roofs), whose)
-    opening = [*_ceilings(*kinds[0]), *_training(steps)]
-    sentences = opening + _fusion(*kinds[0])
-    guide, title = _GUIDE * bool(roofed), "One device's ceilings"
+    run, roof = kinds[0]
+    best, used = _ceilings(run, roof), _training(steps, [roof for _, roof in kinds])
+    warned = " The run gave a warning, so read the caveats below." * bool(run.warnings)
     return Section(
-        title,
-        sentences,
-        figures,
-        tables,
-        guide,
-        [" ".join(opening)] * bool(opening),
+        "Roofline",
+        sentences=best + used + _fusion(run, roof),
+        figures=figures,
+        tables=tables,
+        guide=_GUIDE * bool(roofed),
+        opening=[each + warned for each in (used or best)],
         details=details,
     )
 
@@ -60,7 +61,7 @@ def _titled(tables: list[Table], suffix: str) -> list[Table]:
 def _ceilings(run: Roofline, roof: Roof) -> list[str]:
     if not (figures := roofline.in_words(roof)):
         return []
-    said = f"At best, as {run.origin}, {roof.title} gives {figures}."
+    said = f"{ORIGINS.get(run.origin, run.origin)}: at best, {roof.title} gives {figures}."
     precision = training_precision(roof)
     if precision and roof.datasheet and (stated := roof.datasheet.flops_per_s.get(precision)):
         said += (
@@ -69,16 +70,19 @@ def _ceilings(run: Roofline, roof: Roof) -> list[str]:
     return [said]
 
 
-def _training(steps: list[Step]) -> list[str]:
+def _training(steps: list[Step], roofs: list[Roof]) -> list[str]:
     """Of the fewest ranks, where communication takes least away."""
     known = [step for step in steps if step.measured_mfu]
     if not known:
         return []
     step = min(known, key=lambda each: (each.run.world_size, -(each.measured_mfu or 0)))
+    run = step.run
+    whose = next((f" of {roof.title}" for roof in roofs if step.is_under(roof)), "")
     return [
-        f"Training ({step.run.workload}) uses {step.measured_mfu:.0%} of the measured "
-        f"{step.run.precision} peak at {counted(step.run.world_size, 'rank')}. That MFU is against "
-        "a measured peak, not a datasheet's."
+        f"{ORIGINS[run.origin]}: {brief(run.workload).partition(' on ')[0]} uses "
+        f"{step.measured_mfu:.0%} of the measured {run.precision} peak at "
+        f"{counted(run.world_size, 'rank')}. That is the best matrix product{whose}, and not a "
+        "datasheet's figure."
     ]
 
 

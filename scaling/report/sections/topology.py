@@ -9,8 +9,8 @@ from scaling.records.base import Record
 from scaling.records.machine import Nic, Topology
 from scaling.records.units import format_rate
 from scaling.report.console import UNKNOWN, Table
-from scaling.report.figures import node as topology_figure
 from scaling.report.figures import style
+from scaling.report.figures.node import trees
 from scaling.report.sections.base import Section
 from scaling.report.wording import listed
 
@@ -46,7 +46,7 @@ def section(records: Sequence[Record]) -> Section | None:
             tables=tables,
             guide="No path between two devices is known, so none is drawn.",
         )
-    figure = topology_figure.figure(wired[:_MOST_DRAWN])
+    figure = trees(wired[:_MOST_DRAWN])
     style.say_left_out(figure, len(wired), "the largest")
     return Section("Topology", figures={"topology": figure}, tables=tables, guide=_GUIDE)
 

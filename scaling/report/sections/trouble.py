@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from textwrap import shorten
 
 from scaling.analysis.grouping import grouped
 from scaling.messages import counted
@@ -27,11 +28,15 @@ def section(records: Sequence[Record]) -> Section | None:
     counts = [f"{statuses[each]} {what}" for each, what in _ENDINGS.items() if statuses[each]]
     if not counts:
         return Section("Caveats", tables=tables) if tables else None
+    opening = f"Of {counted(len(runs), 'run')}, {listed(counts)}."
+    if failed := [run for run in runs if run.status == "failed" and run.error]:
+        cause = shorten(failed[0].error or "", 200, placeholder="…")
+        opening += f" {'One' if failed[1:] else 'The'} cause: {cause}"
     return Section(
         "Failed runs and caveats" if rows else "Failed and partial runs",
         tables=tables,
         guide="A failed run is in no curve. A partial sweep keeps the sizes that it finished.",
-        opening=[f"Of {counted(len(runs), 'run')}, {listed(counts)}."],
+        opening=[opening],
     )
 
 

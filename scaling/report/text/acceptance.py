@@ -11,7 +11,7 @@ from scaling.files import replace_text
 from scaling.messages import counted
 from scaling.records.acceptance import Acceptance
 from scaling.records.runs import Run
-from scaling.report.console import plain
+from scaling.report.console import plain, some
 from scaling.report.pages import render
 
 _MOST_DETAILS = 8
@@ -20,8 +20,7 @@ _MOST_DETAILS = 8
 def print_acceptance(record: Acceptance) -> None:
     print(f"# acceptance, {record.origin}: {_paid(record)}")
     for check in record.checks:
-        more = len(check.details) - _MOST_DETAILS
-        lines = check.details[:_MOST_DETAILS] + [f"and {more} more"] * (more > 0)
+        lines = some(check.details, _MOST_DETAILS, hint="")
         print(plain(f"{check.name:<20}{check.outcome:<16}" + f"\n{'':36}".join(lines)))
     for finding in record.findings:
         if finding.severity != "info":
@@ -30,7 +29,6 @@ def print_acceptance(record: Acceptance) -> None:
 
 
 def write_acceptance(record: Acceptance, runs: Sequence[Run], out: Path) -> None:
-
     out.mkdir(parents=True, exist_ok=True)
     replace_text(out / "acceptance.json", record.model_dump_json(indent=1) + "\n")
     first = next((run for run in runs if run.topology), None)

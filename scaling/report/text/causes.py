@@ -33,23 +33,28 @@ CAUSES = {
     "input": Cause("#DDCC77", "waiting for input", "raise `loader.workers`, or use faster storage"),
     "compute": Cause(
         "#117733",
-        "compute itself, which takes longer for each sample",
+        "slower compute for each sample",
         "keep each rank's batch large, and check that ranks share no cores or power",
     ),
     "optimizer": Cause(
         "#AA4499",
-        "the optimizer, which takes longer for each sample",
+        "the optimizer",
         "raise the global batch, or shard the optimizer with `strategy=fsdp`",
     ),
     "remainder": Cause(
         "#BBBBBB", "time that no measurement explains", "record a trace with the setting `profile`"
     ),
 }
+_OF_A_TRACE = {"idle": "time in which the GPU has no work", "copies": "copying memory"}
 _NOTICEABLE = 0.02
 
 
 def spoken(part: str) -> str:
     return part.replace("_", " ")
+
+
+def blamed(part: str) -> str:
+    return CAUSES[part].blamed if part in CAUSES else _OF_A_TRACE.get(part, spoken(part))
 
 
 def explained(curves: Sequence[Curve]) -> list[tuple[Curve, list[Loss]]]:
@@ -61,11 +66,10 @@ def sentence(curve: Curve, loss: Loss) -> str:
     if loss.total < _NOTICEABLE:
         return f"{where}, less than {_NOTICEABLE} of efficiency is lost."
     main = loss.main_cause
-    blamed = CAUSES[main].blamed if main in CAUSES else spoken(main)
     crowded = ", with more ranks than cores" * loss.scale.oversubscribed
     return (
         f"{where}{crowded}, {loss.total:.2f} of efficiency is lost, and the main cause is "
-        f"{blamed} ({loss.by_cause[main]:.2f})."
+        f"{blamed(main)} ({loss.by_cause[main]:.2f})."
     )
 
 

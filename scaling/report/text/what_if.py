@@ -70,9 +70,8 @@ def _notes(family: Sequence[Train]) -> list[str]:
     if family[0].emulation and family[0].emulation.stretch:
         notes.append(f"Time is stretched {family[0].emulation.stretch:,.0f}-fold.")
     if any(run.out_of_memory for run in family):
-        notes.append(
-            "To fit in memory, try --strategy fsdp, --checkpointing or a smaller --batch-size."
-        )
+        shard = "--strategy fsdp, " if family[0].strategy != "fsdp" else "more ranks, "
+        notes.append(f"To fit in memory, try {shard}--checkpointing or a smaller --batch-size.")
     if bases and bases[0].mig_profile:
         notes.append(f"One rank alone fits in a {bases[0].mig_profile} MIG slice.")
     notes += [f"rests on: {each}" for basis in bases for each in basis.rests_on]
