@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import pytest
 
 from scaling import entry
@@ -111,6 +112,11 @@ def shown(*paths):
     done = scaling("show", "--json", *paths)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)["records"]
+
+
+def alive(pids):
+    statuses = {each.pid: each.info["status"] for each in psutil.process_iter(["status"])}
+    return [pid for pid in pids if statuses.get(pid, "zombie") != "zombie"]
 
 
 def wait_until(condition, seconds=120):

@@ -11,7 +11,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -21,7 +20,7 @@ from scaling.records import storage
 from scaling.records.machine import Gpu, Link, System, Topology
 from scaling.runtime import devices, world
 from scaling.runtime.pulse import Pulse
-from tests.ranks import QUICK, launch, needs_namespaces, wait_until
+from tests.ranks import QUICK, alive, launch, needs_namespaces, wait_until
 
 SWEEP = [*QUICK, "sizes.max=64"]
 THIRD = "timing all_reduce of 32 B"
@@ -218,11 +217,6 @@ def test_a_signal_ends_ranks_that_are_stuck_and_their_children(tmp_path, number)
     assert outcome.statuses == [128 + number, 1, 1]
     loader = int(re.search(r"loader (\d+)", outcome.stdout)[1])
     assert not alive([loader])
-
-
-def alive(pids):
-    statuses = {each.pid: each.info["status"] for each in psutil.process_iter(["status"])}
-    return [pid for pid in pids if statuses.get(pid, "zombie") != "zombie"]
 
 
 def ask_for_too_much(pulse):

@@ -10,7 +10,7 @@ ONE_SIZE = ["experiment=collectives", "study.repeats=1", "sizes.min=512K", "size
 def study(out, *overrides):
     done = scaling("study", *overrides, f"out={out}")
     assert done.returncode == 0, done.stderr
-    return shown(out)
+    return shown(out / "runs")
 
 
 def test_the_nodes_shared_link_limits_its_ranks(tmp_path):

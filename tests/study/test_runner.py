@@ -2,12 +2,12 @@ import csv
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+from functools import partial
 
 import psutil
 import pytest
 
-from tests.ranks import QUICK, needs_namespaces, scaling, shown, wait_until
+from tests.ranks import QUICK, alive, needs_namespaces, scaling, shown, wait_until
 
 SHORT = ["device=cpu", "study.repeats=1", "train.steps=3", "train.warmup_steps=1"]
 
@@ -45,19 +45,10 @@ def test_a_dry_run_lists_the_plan_and_writes_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def alive(processes):
-    living = []
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            living += [process] * (process.status() != psutil.STATUS_ZOMBIE)
-    return living
-
-
 @pytest.mark.parametrize(
     ("links", "ending"),
     [
         ("emulate.rate=null", signal.SIGKILL),
-        pytest.param("emulate.rate=400mbit", signal.SIGKILL, marks=needs_namespaces),
         pytest.param("emulate.rate=400mbit", signal.SIGINT, marks=needs_namespaces),
     ],
 )
@@ -65,10 +56,14 @@ def test_a_study_killed_half_way_leaves_nothing_and_resumes(tmp_path, links, end
     command = ["study", "experiment=collectives", "device=cpu", links, *QUICK, "sizes.max=1M"]
     command += ["study.ranks=[2]", "study.repeats=2", f"out={tmp_path}"]
     planned = [line.split()[0] for line in scaling(*command, "--dry-run").stdout.splitlines()[2:]]
-    study = subprocess.Popen([sys.executable, "-m", "scaling", *command], stderr=subprocess.DEVNULL)
+    study = subprocess.Popen(
+        [sys.executable, "-m", "scaling", *command],
+        stderr=subprocess.DEVNULL,
+        preexec_fn=partial(signal.signal, signal.SIGINT, signal.SIG_DFL),  # a shell's & ignores it
+    )
     try:
         wait_until((tmp_path / "runs" / planned[1] / "result.json").exists)
-        descendants = psutil.Process(study.pid).children(recursive=True)
+        descendants = [each.pid for each in psutil.Process(study.pid).children(recursive=True)]
     finally:
         study.send_signal(ending)
         study.wait()

@@ -19,8 +19,7 @@ from scaling.records import storage
 from scaling.study.launchers.process import Process
 from scaling.study.plan import make_plan
 from scaling.study.runner import alone_in, execute, finished, folder_of, run_study
-from tests.ranks import needs_namespaces, wait_until
-from tests.test_faults import alive
+from tests.ranks import alive, needs_namespaces, wait_until
 
 ONE_RUN = ["experiment=collectives", "device=cpu", "study.repeats=1"]
 
