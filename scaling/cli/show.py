@@ -1,5 +1,6 @@
 """scaling show"""
 
+import gc
 import shutil
 import sys
 import tempfile
@@ -27,6 +28,7 @@ def command(given: tuple[str, ...], as_json: bool, as_csv: bool) -> None:
     """
     if as_json and as_csv:
         raise click.UsageError("give --json or --csv, not both")
+    gc.set_threshold(100_000)  # rows make no cycles, and the search took a fifth of the time
     records = paths.stream(given)
     if as_json:
         _print_whole(chain(json_pieces(records), "\n"))
