@@ -45,7 +45,7 @@ def _missing_after(source: str, folder: Path) -> list[str]:
     # A CUDA build's libraries are packages of their own.
     home = Path(str(torch.locate_file("")))
     names |= {path.name for each in ("nvidia*", "cuda*", "triton*") for path in home.glob(each)}
-    for name in names:
+    for name in (each for each in names if not each.startswith("nvidia_ml_py")):  # that is ours
         (site / name).symlink_to(home / name)
     _run(folder, programs / "pip", "install", source)
     _run(folder, programs / "scaling", "study", *STUDY)
