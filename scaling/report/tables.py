@@ -171,16 +171,20 @@ def _bandwidth_row(sweep: Sweep) -> list[str]:
 def trouble_tables(records: Sequence[Record]) -> list[Table]:
     rows = [
         [
-            run.id or titled(run.workload, run.source or ""),
+            _described(run),
             run.status,
             run.error or "it has not ended, or was killed",
         ]
         for run in records
         if isinstance(run, Run) and run.status != "ok"
     ]
-    return [Table("Runs that did not end well", ["run", "status", "cause"], rows, left=3)] * bool(
-        rows
-    )
+    table = Table("Runs that did not end well", ["run", "status", "cause"], rows, left=3)
+    return [table] * bool(rows)
+
+
+def _described(run: Run) -> str:
+    ranks = f", {counted(run.world_size, 'rank')}" if run.world_size else ""
+    return "\n".join(filter(None, [run.id or run.source, run.workload + ranks]))
 
 
 def mig_tables(records: Sequence[Record]) -> list[Table]:

@@ -15,8 +15,8 @@ from scaling.report.wording import ORIGINS, as_sentence, listed, span
 
 _MOST_PAIRS, _MOST_VERDICTS, _MOST_SUSPECTS = 120, 6, 3
 _GUIDE = (
-    "In a square map, each cell is one direction between two ranks or nodes. A dark cross is a "
-    "slow rank or node, and a dark cell alone is a slow link."
+    "Each cell is one direction between two ranks or nodes. A dark cross is a slow rank or node, "
+    "and a dark cell alone is a slow link. Inside many nodes, a cell is one rank's slowest link."
 )
 
 

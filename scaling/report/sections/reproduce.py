@@ -17,6 +17,7 @@ _EXPERIMENTS = {
     "scaling.script": "weak",
     "scaling.allreduce": "collectives",
     "scaling.collectives": "collectives",
+    "scaling.links": "links",
 }
 
 

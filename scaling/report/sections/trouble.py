@@ -31,7 +31,7 @@ def section(records: Sequence[Record]) -> Section | None:
     opening = f"Of {counted(len(runs), 'run')}, {listed(counts)}."
     if failed := [run for run in runs if run.status == "failed" and run.error]:
         cause = shorten(failed[0].error or "", 200, placeholder="…")
-        opening += f" {'One' if failed[1:] else 'The'} cause: {cause}"
+        opening += f" {'One' if len(runs) - statuses['ok'] > 1 else 'The'} cause: {cause}"
     return Section(
         "Failed runs and caveats" if rows else "Failed and partial runs",
         tables=tables,
