@@ -144,7 +144,7 @@ def say_left_out(figure: Figure, count: int, which: str) -> None:
     """In the figure itself, since its file travels without the page."""
     drawn = sum(axes.get_label() != "<colorbar>" for axes in figure.axes)
     if count > drawn:
-        text = f"{drawn} of {count} are drawn: {which}. The report's tables have all."
+        text = f"{drawn} of {count} are drawn: {which}. The report's tables have the rest."
         figure.suptitle(text, x=0.01, ha="left", fontsize=10, color="#555555")
 
 
