@@ -94,7 +94,7 @@ def _about_errors(found: list[Error]) -> str:
     return (
         f"Against {origins} results for {counted(len(checks), 'predicted point')}, the time is off "
         f"by {mean_absolute(checks):.0%} on average and {max(abs(c.error) for c in checks):.0%} at "
-        "worst." + f" Of {len(held)}, {held.count(True)} lie in their range." * bool(held)
+        "worst." + f" {held.count(True)} of {len(held)} lie within their range." * bool(held)
     )
 
 
