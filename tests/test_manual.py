@@ -125,7 +125,9 @@ def _program(ranks, module, overrides):
     if module == "scaling.mig" or "profile=nsight" in overrides:
         return  # refused without their hardware
     shutil.rmtree(out, ignore_errors=True)
-    run = launch(Path.cwd(), ranks, module.removeprefix("scaling."), *overrides, *SMALL, f"out={out}")
+    run = launch(
+        Path.cwd(), ranks, module.removeprefix("scaling."), *overrides, *SMALL, f"out={out}"
+    )
     assert not any(run.statuses), run.stderr
     [record] = storage.load(out / storage.RESULT)
     # The reader's next command takes it for a GPU's.

@@ -16,8 +16,9 @@ class _Untitled(GenerateJsonSchema):
 
 def schema() -> dict[str, Any]:
     """Any record has the common fields, and one of a known kind has that kind's too."""
+    models: list[type[Record]] = [Record, *KINDS.values()]
     references, definitions = models_json_schema(
-        [(model, "validation") for model in (Record, *KINDS.values())], schema_generator=_Untitled
+        [(model, "validation") for model in models], schema_generator=_Untitled
     )
     kinds = [
         {"if": {"properties": {"kind": {"const": kind}}}, "then": references[model, "validation"]}

@@ -80,7 +80,7 @@ def efficiency_tables(curves: Sequence[Curve]) -> list[Table]:
                 curve.origin,
                 f"{'*' * scale.oversubscribed}{scale.ranks}",
                 cell(scale.nodes),
-                str(scale.repeats),
+                _launches(curve.origin, scale.repeats),
                 f"{scale.samples_per_s:,.1f}",
                 f"{scale.speedup:.2f}",
                 f"{scale.efficiency:.2f}",
@@ -161,11 +161,15 @@ def _bandwidth_row(sweep: Sweep) -> list[str]:
         provenance(run),
         f"{'*' * bool(run.oversubscribed)}{cell(run.world_size)}",
         cell(run.nodes),
-        str(sweep.repeats),
+        _launches(run.origin, sweep.repeats),
         format_time(summary.latency_s) if summary.latency_s else UNKNOWN,
         format_bandwidth(peak) if peak else UNKNOWN,
         format_size(half) if half else UNKNOWN,
     ]
+
+
+def _launches(origin: str, repeats: int) -> str:
+    return UNKNOWN if origin == "predicted" else str(repeats)
 
 
 def trouble_tables(records: Sequence[Record]) -> list[Table]:
