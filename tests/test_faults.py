@@ -15,11 +15,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from scaling import running
 from scaling.records import storage
 from scaling.records.machine import Gpu, Link, System, Topology
 from scaling.runtime import devices, world
 from scaling.runtime.pulse import Pulse
+from scaling.runtime.watchdog import Watchdog
 from tests.ranks import QUICK, alive, launch, needs_namespaces, wait_until
 
 SWEEP = [*QUICK, "sizes.max=64"]
@@ -41,25 +41,30 @@ def plant(faults, rank):
     Pulse.begin = begin_with_fault
 
 
-def start_together(folder, planted, rank):
-    """On a loaded machine, the first rank's timeout could pass before the last has loaded."""
-    watchdog = running.Watchdog
+def start_together(folder, missing, planted, rank):
+    """On a loaded machine, one rank's timeout could pass before another has loaded or connected."""
+    if rank == missing:
+        os._exit(1)
 
-    def when_all_are_here(*arguments):
-        (folder / f"here{rank}").touch()
-        wait_until(lambda: len(list(folder.glob("here*"))) == 3)
-        return watchdog(*arguments)
+    def together(call):
+        def when_all_are_here(*arguments):
+            (folder / f"{call.__name__}-{rank}").touch()
+            present = 3 - (missing is not None)
+            wait_until(lambda: len(list(folder.glob(f"{call.__name__}-*"))) == present)
+            return call(*arguments)
 
-    running.Watchdog = when_all_are_here
+        return when_all_are_here
+
+    Watchdog.__init__, Watchdog.join = together(Watchdog.__init__), together(Watchdog.join)
     planted(rank)
 
 
-def run(folder, faults=None, agent=False, planted=None, timeout_s=TIMEOUT_S):
+def run(folder, faults=None, agent=False, planted=None, missing=None, timeout_s=TIMEOUT_S):
     variables = {}
     if agent:
         store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         variables = {"TORCHELASTIC_USE_AGENT_STORE": "True", "MASTER_PORT": str(store.port)}
-    planted = partial(start_together, folder, planted or partial(plant, faults))
+    planted = partial(start_together, folder, missing, planted or partial(plant, faults))
     return launch(
         folder, 3, "allreduce", *SWEEP, f"timeout={timeout_s}", plant=planted, variables=variables
     )
@@ -92,11 +97,6 @@ def block(pulse):
     time.sleep(600)
 
 
-def absent(missing, rank):
-    if rank == missing:
-        running.World = lambda *_: os._exit(1)
-
-
 def test_a_rank_that_freezes_or_never_arrives_is_named(tmp_path):
     stop = partial(send, signal.SIGSTOP)
     first, second, holder, late, no_store = at_once(
@@ -104,8 +104,8 @@ def test_a_rank_that_freezes_or_never_arrives_is_named(tmp_path):
         {"faults": {0: stop}, "agent": True},
         {"faults": {1: stop}},
         {"faults": {0: stop}},
-        {"planted": partial(absent, 1)},
-        {"planted": partial(absent, 0)},
+        {"missing": 1},
+        {"missing": 0},
     )
     for rank, outcome in enumerate([first, second]):
         assert error_of(outcome) == (
@@ -204,15 +204,9 @@ def block_until(number, pulse):
     block(pulse)
 
 
-def with_signals(faults, rank):
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` has it ignored
-    plant(faults, rank)
-
-
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_ends_ranks_that_are_stuck_and_their_children(tmp_path, number):
-    planted = partial(with_signals, {0: partial(block_until, number), 1: block, 2: block})
-    outcome = run(tmp_path, planted=planted, timeout_s=60)
+    outcome = run(tmp_path, {0: partial(block_until, number), 1: block, 2: block}, timeout_s=60)
     assert error_of(outcome) == f"rank 0 on box0 was stopped by {number.name} while {THIRD}"
     assert outcome.statuses == [128 + number, 1, 1]
     loader = int(re.search(r"loader (\d+)", outcome.stdout)[1])

@@ -30,9 +30,10 @@ def to_fp8(model: nn.Module) -> None:
     """Converts the linear layers inside blocks. The head stays, for it may share its weights."""
     try:
         from torchao.float8 import convert_to_float8_training
-    except ImportError as error:
+    except (ImportError, AttributeError) as error:  # the latter from one made for a later torch
         raise UsageError(
-            f"precision=fp8 needs torchao ({error}): pip install 'scaling-testbed[fp8]'"
+            f"precision=fp8 needs torchao, in a release that suits torch {torch.__version__} "
+            f"({error}): pip install 'scaling-testbed[fp8]'"
         ) from None
     layers = {
         layer

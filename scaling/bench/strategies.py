@@ -123,6 +123,11 @@ def _replicated(model: nn.Module, world: World, settings: Settings) -> Parallel:
 
 
 def _sharded(model: nn.Module, world: World, settings: Settings, precision: str) -> Parallel:
+    if world.backend == "gloo" and torch.__version__ < "2.8.0a0":  # its gloo cannot average
+        raise UsageError(
+            f"strategy={settings.strategy} without NCCL needs torch 2.8 or later, and this is "
+            f"{torch.__version__}: upgrade it, or use ddp or zero1"
+        )
     mesh = _mesh(world, shard_ranks(world, settings))
     # Weights travel in the precision that they are used in, and gradients in fp32 as under DDP.
     # FSDP casts no buffers, and batch norm needs its weights in the type of its statistics.

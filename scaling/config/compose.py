@@ -6,6 +6,7 @@ log of its own.
 
 import difflib
 import re
+import threading
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -23,6 +24,7 @@ from scaling.files import shipped
 from scaling.records.secrets import keys_in, looks_secret
 
 _GROUPS = ("model", "device")
+_HYDRA = threading.Lock()  # its state is global, and the watchdog's thread composes too
 
 
 def load_settings(overrides: Sequence[str]) -> Settings:
@@ -108,7 +110,7 @@ def _tree(overrides: tuple[str, ...]) -> Any:
         rest = _tree(tuple(each for each in overrides if each != own))
         return rest | {"model": {"name": own.removeprefix("model="), "family": "own"}}
     try:
-        with initialize_config_dir(str(shipped("conf")), version_base="1.3"):
+        with _HYDRA, initialize_config_dir(str(shipped("conf")), version_base="1.3"):
             return OmegaConf.to_container(compose("config", list(overrides)), resolve=True)
     except (HydraException, OmegaConfBaseException) as error:
         raise UsageError(str(error).splitlines()[0]) from None

@@ -121,3 +121,12 @@ def test_every_family_learns(tmp_path, overrides):
     assert result["parameters_agree"]
     assert result["flops_per_sample"] > result["parameters"]
     assert (result["tokens_per_s"] is not None) == ("bert" in overrides)
+
+
+def torch_2_6(rank):
+    torch.__version__ = type(torch.__version__)("2.6.0")
+
+
+def test_sharding_on_the_cpu_is_refused_where_torch_cannot_do_it(tmp_path):
+    run = launch(tmp_path, 2, "train", "strategy=fsdp", plant=torch_2_6)
+    assert "needs torch 2.8 or later" in run.refusal

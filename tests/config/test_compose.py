@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -47,3 +49,10 @@ def test_a_path_is_taken_as_typed(path):
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0")))
 def test_written_text_is_read_back(text):
     assert parsed(written("wandb.project", text)).value() == text
+
+
+def test_two_threads_may_compose_at_once():
+    seeds = [9001, 9002]
+    with ThreadPoolExecutor(2) as pool:
+        found = pool.map(load_settings, ([f"seed={seed}"] for seed in seeds))
+    assert [each.seed for each in found] == seeds

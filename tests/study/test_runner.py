@@ -2,7 +2,6 @@ import csv
 import signal
 import subprocess
 import sys
-from functools import partial
 
 import psutil
 import pytest
@@ -56,11 +55,7 @@ def test_a_study_killed_half_way_leaves_nothing_and_resumes(tmp_path, links, end
     command = ["study", "experiment=collectives", "device=cpu", links, *QUICK, "sizes.max=1M"]
     command += ["study.ranks=[2]", "study.repeats=2", f"out={tmp_path}"]
     planned = [line.split()[0] for line in scaling(*command, "--dry-run").stdout.splitlines()[2:]]
-    study = subprocess.Popen(
-        [sys.executable, "-m", "scaling", *command],
-        stderr=subprocess.DEVNULL,
-        preexec_fn=partial(signal.signal, signal.SIGINT, signal.SIG_DFL),  # a shell's & ignores it
-    )
+    study = subprocess.Popen([sys.executable, "-m", "scaling", *command], stderr=subprocess.DEVNULL)
     try:
         wait_until((tmp_path / "runs" / planned[1] / "result.json").exists)
         descendants = [each.pid for each in psutil.Process(study.pid).children(recursive=True)]
