@@ -17,6 +17,11 @@ def cell(value: float | None, spec: str = "", scale: float = 1) -> str:
     return UNKNOWN if value is None else format(value * scale, spec)
 
 
+def samples_cell(per_s: float | None) -> str:
+    """A large model trains on less than a sample a second."""
+    return cell(per_s, ".3g" if per_s is not None and per_s < 10 else ",.1f")
+
+
 def plain(text: str) -> str:
     """Without the control characters that a terminal would act on."""
     return _CONTROL.sub(" ", text)

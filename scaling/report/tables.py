@@ -10,7 +10,7 @@ from scaling.records.base import Record
 from scaling.records.mig import Mig
 from scaling.records.runs import Run, Train
 from scaling.records.units import format_bandwidth, format_size, format_time
-from scaling.report.console import UNKNOWN, Table, cell
+from scaling.report.console import UNKNOWN, Table, cell, samples_cell
 from scaling.report.text import causes, mig, train
 from scaling.report.text.machine import provenance
 
@@ -55,7 +55,7 @@ def largest_runs_table(curves: Iterable[Curve]) -> Table:
             curve.fabric or "unknown",
             curve.origin,
             f"{curve.baseline_ranks} to {last.ranks}",
-            f"{last.samples_per_s:,.1f}",
+            samples_cell(last.samples_per_s),
             f"{last.speedup:.2f}",
             f"{last.ranks / curve.baseline_ranks:g}",
             f"{last.efficiency:.2f}",
@@ -81,7 +81,7 @@ def efficiency_tables(curves: Sequence[Curve]) -> list[Table]:
                 f"{'*' * scale.oversubscribed}{scale.ranks}",
                 cell(scale.nodes),
                 _launches(curve.origin, scale.repeats),
-                f"{scale.samples_per_s:,.1f}",
+                samples_cell(scale.samples_per_s),
                 f"{scale.speedup:.2f}",
                 f"{scale.efficiency:.2f}",
                 "{:.2f} to {:.2f}".format(*scale.interval) if scale.interval else UNKNOWN,

@@ -7,7 +7,7 @@ from scaling.records.mig import Mig
 from scaling.records.roofline import Roofline
 from scaling.records.runs import Collective, Run, Train
 from scaling.records.units import format_bandwidth
-from scaling.report.console import cell, plain, print_lines, some
+from scaling.report.console import plain, print_lines, samples_cell, some
 from scaling.report.text import links, mig, prediction, roofline, sweep, train
 from scaling.report.text.machine import provenance
 from scaling.report.text.trace import trace_facts
@@ -41,7 +41,7 @@ def headline(run: Run) -> str:
     if run.status != "ok":
         return plain(f"{run.status}: {run.error or 'not ended'}")
     if isinstance(run, Train):
-        return f"{cell(run.samples_per_s, ',.1f')} samples/s"
+        return f"{samples_cell(run.samples_per_s)} samples/s"
     if isinstance(run, Links):
         return plain(" ".join(links.verdict_of(run)))
     if isinstance(run, Roofline) and run.roofs:

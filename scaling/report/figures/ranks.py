@@ -9,6 +9,7 @@ from matplotlib.ticker import FuncFormatter, NullLocator
 from scaling.analysis.efficiency import Curve, Scale
 from scaling.analysis.grouping import grouped
 from scaling.messages import counted
+from scaling.report.console import samples_cell
 from scaling.report.figures import style
 from scaling.report.tables import CROWDED, families, name_of, worst_first
 from scaling.report.wording import in_stretched_time
@@ -84,7 +85,7 @@ def throughput(curves: Sequence[Curve]) -> Figure:
             for curve in shown
         ]
         axes.set_yticks(range(len(shown)), [style.wrapped(name, 64, 2) for name in names], size=9)
-        axes.bar_label(drawn, fmt="{:,.1f}", padding=3)
+        axes.bar_label(drawn, fmt=samples_cell, padding=3)
         axes.set(xlabel="samples/s" + in_stretched_time(first.scales[0].run), xmargin=0.12)
         axes.invert_yaxis()
         axes.grid(visible=False, axis="y")

@@ -9,7 +9,7 @@ from scaling.records.base import Record
 from scaling.records.runs import Train
 from scaling.records.tuning import Tuning
 from scaling.report import tables
-from scaling.report.console import Table
+from scaling.report.console import Table, samples_cell
 from scaling.report.figures import ranks, style
 from scaling.report.sections.base import Section
 from scaling.report.wording import ORIGINS, brief, listed, on_fabric, span
@@ -54,7 +54,7 @@ def _single_table(curves: list[Curve]) -> Table:
             curve.fabric or "unknown",
             curve.origin,
             str(only.ranks),
-            f"{only.samples_per_s:,.1f} {tables.unit_of(curve)}",
+            f"{samples_cell(only.samples_per_s)} {tables.unit_of(curve)}",
         ]
         for curve in curves
         for only in curve.scales
@@ -70,8 +70,9 @@ def _answer(curves: list[Curve]) -> str:
         curve = max(curves, key=lambda each: each.scales[0].ranks)
         only = curve.scales[0]
         return (
-            f"{brief(curve.workload)} trains at {only.samples_per_s:,.1f} {tables.unit_of(curve)} "
-            f"with {counted(only.ranks, 'rank')}. To say how that scales takes a second rank count."
+            f"{brief(curve.workload)} trains at {samples_cell(only.samples_per_s)} "
+            f"{tables.unit_of(curve)} with {counted(only.ranks, 'rank')}. To say how that scales "
+            "takes a second rank count."
         )
     family, *others = tables.worst_first(scaled)
     verdicts = [

@@ -9,7 +9,7 @@ from scaling.messages import counted
 from scaling.records.base import Record
 from scaling.records.runs import NO_FABRIC, Collective, Train
 from scaling.records.units import format_bandwidth, format_size, format_time
-from scaling.report.console import Table
+from scaling.report.console import Table, samples_cell
 from scaling.report.figures import style
 from scaling.report.figures.predictions import throughputs, times
 from scaling.report.sections.base import Section
@@ -63,13 +63,13 @@ def section(records: Sequence[Record]) -> Section | None:
 
 def _about_training(run: Train) -> str:
     rates = rate_range(run)
-    between = " ({:,.1f} to {:,.1f})".format(*rates) if rates else ""
+    between = f" ({' to '.join(map(samples_cell, rates))})" if rates else ""
     over = f" over {run.fabric}" if run.fabric not in (None, NO_FABRIC) else ""
     stretched = in_stretched_time(run)
     fits = " It does not fit in memory." * bool(run.out_of_memory)
     return (
         f"Predicted, not measured: at {named(run)}{over}, {brief(run.workload)} reaches "
-        f"{run.samples_per_s:,.1f} {run.unit or 'samples/s'}{between}{stretched}.{fits}"
+        f"{samples_cell(run.samples_per_s)} {run.unit or 'samples/s'}{between}{stretched}.{fits}"
     )
 
 

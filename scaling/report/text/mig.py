@@ -1,7 +1,7 @@
 """A `mig` run as tables."""
 
 from scaling.records.mig import Mig
-from scaling.report.console import Table, cell
+from scaling.report.console import Table, cell, samples_cell
 
 
 def tables_of(run: Mig) -> list[Table]:
@@ -10,8 +10,8 @@ def tables_of(run: Mig) -> list[Table]:
             str(each.rank),
             "whole GPU" if each.whole else each.profile or "a slice",
             (each.card or "unknown")[:12],
-            each.error or cell(each.alone_samples_per_s, ",.1f"),
-            cell(each.together_samples_per_s, ",.1f"),
+            each.error or samples_cell(each.alone_samples_per_s),
+            samples_cell(each.together_samples_per_s),
             cell(each.interference, ".1%"),
             cell(each.mfu, ".1%"),
         ]
@@ -28,7 +28,7 @@ def tables_of(run: Mig) -> list[Table]:
             card.uuid[:12],
             card.name or "unknown",
             str(len(card.ranks)),
-            f"{card.samples_per_s:,.1f}",
+            samples_cell(card.samples_per_s),
             cell(card.against_whole, ".2f"),
         ]
         for card in run.cards

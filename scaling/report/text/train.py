@@ -5,7 +5,7 @@ from statistics import fmean
 from scaling.messages import counted
 from scaling.records.runs import Train
 from scaling.records.units import format_bandwidth, format_size, format_time
-from scaling.report.console import UNKNOWN, cell
+from scaling.report.console import UNKNOWN, cell, samples_cell
 
 _NAMED_STRAGGLERS = 4
 
@@ -17,7 +17,7 @@ def facts_of(run: Train) -> dict[str, str]:
     lacking = no_peak if counted_flops else "no count of the FLOPs"
     facts = {"Step time": format_time(run.step_time_s) if run.step_time_s else UNKNOWN}
     facts |= _parts(run)
-    facts["Throughput"] = f"{run.samples_per_s:,.1f} samples/s{tokens}"
+    facts["Throughput"] = f"{samples_cell(run.samples_per_s)} samples/s{tokens}"
     facts["MFU"] = f"{run.mfu:.1%}" if run.mfu else f"{UNKNOWN}: {lacking}"
     if run.compile_time_s is not None:
         facts["Compiling"] = f"{format_time(run.compile_time_s)}, before the timed steps"

@@ -7,7 +7,7 @@ from scaling.analysis.prediction.errors import Error, rate_range
 from scaling.messages import counted
 from scaling.records.runs import Run, Train
 from scaling.records.units import format_size, format_time
-from scaling.report.console import UNKNOWN, Table, cell
+from scaling.report.console import UNKNOWN, Table, cell, samples_cell
 from scaling.report.terminal import RunPrinter
 from scaling.report.text import prediction
 
@@ -53,8 +53,8 @@ def _row(run: Train) -> list[str]:
         str(run.world_size),
         cell(run.nodes),
         format_time(run.step_time_s) if run.step_time_s else UNKNOWN,
-        cell(run.samples_per_s, ",.1f"),
-        "{:,.1f} to {:,.1f}".format(*rates) if rates else UNKNOWN,
+        samples_cell(run.samples_per_s),
+        " to ".join(map(samples_cell, rates)) if rates else UNKNOWN,
         cell(efficiency, ".2f"),
         memory_text(run.peak_memory_bytes, run.device_memory_bytes, run.out_of_memory),
     ]
