@@ -12,6 +12,8 @@ study: .venv/installed
 	$(BIN)/scaling study $(ARGS)
 
 test: .venv/installed-dev
+	@# Or, under PYTHONDONTWRITEBYTECODE, each of hundreds of processes compiles the package.
+	$(BIN)/python -m compileall -q scaling
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 test-gpu: .venv/installed-dev

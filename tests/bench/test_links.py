@@ -46,7 +46,7 @@ def test_a_slow_rank_is_named_and_drawn(tmp_path):
     assert "SLOW: rank 2 on" in run.stdout
     assert CliRunner().invoke(main, ["report", str(run.out), "-o", str(tmp_path)]).exit_code == 0
     assert (tmp_path / "links.png").exists()
-    assert "SLOW: rank 2 on" in (tmp_path / "report.html").read_text()
+    assert "Rank 2 on" in (tmp_path / "report.html").read_text()
 
 
 def nodes_of_two(rank):

@@ -13,9 +13,10 @@ _MOST_IN_FULL = 4  # with one id and fix: a thousand ranks may give hundreds
 
 def print_diagnosis(diagnosis: Diagnosis) -> None:
     for alike in grouped(diagnosis.findings, lambda each: (each.severity, each.id, each.fix)):
-        for finding in alike[:_MOST_IN_FULL]:
+        in_full = 1 if len(alike) > _MOST_IN_FULL else len(alike)
+        for finding in alike[:in_full]:
             _print_finding(finding)
-        if rest := alike[_MOST_IN_FULL:]:
+        if rest := alike[in_full:]:
             _wrapped(f"{rest[0].severity.upper()} {rest[0].id}: {len(rest):,} more like these", "")
             for message in some([each.message for each in rest]):
                 _wrapped(message, "  - ")
