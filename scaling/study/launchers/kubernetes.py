@@ -176,9 +176,5 @@ def _endings(pod: Object) -> Iterator[str]:
         yield f"{where}: {_reason(pod['status'])}"
     for container in pod["status"].get("containerStatuses", []):
         ended = container["state"].get("terminated")
-        if ended and ended["exitCode"] not in (
-            0,
-            1,
-            2,
-        ):  # those are ours, and the log explains them
+        if ended and ended["exitCode"] not in (0, 1, 2):  # the log explains our own
             yield f"{where}: {_reason(ended)}, exit status {ended['exitCode']}"
