@@ -50,7 +50,7 @@ def test_a_job_on_the_cpu_with_no_steps_marked():
     [
         (trace(), "no kernel"),
         (trace(event("kernel", "gemm", 0, 1))[:-9], "cut short"),
-        (gzip.compress(trace().encode())[:-9], "cut short"),
+        (gzip.compress(trace().encode(), mtime=0)[:-9], "cut short"),
         (trace({"ph": "X", "dur": 1}), "damaged profiler trace"),
     ],
 )
