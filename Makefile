@@ -14,7 +14,7 @@ study: .venv/installed
 test: .venv/installed-dev
 	@# Or, under PYTHONDONTWRITEBYTECODE, each of hundreds of processes compiles the package.
 	$(BIN)/python -m compileall -q scaling
-	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 test-gpu: .venv/installed-dev
 	$(BIN)/pytest -m gpu $(ARGS)
