@@ -22,7 +22,7 @@ from scaling.study.launchers import namespaces
 # Ranks are forked from a server that has imported torch once, which saves seconds on each launch.
 FORK = multiprocessing.get_context("forkserver")
 FORK.set_forkserver_preload(
-    ["scaling.running", *BENCHMARKS.values(), "torch._dynamo", "scipy.special", "tests.warm"]
+    ["tests.ranks", *BENCHMARKS.values(), "torch._dynamo", "scipy.special", "tests.warm"]
 )
 
 QUICK = ["sampling.seconds=0.02", "sampling.min_samples=2", "sampling.calls=3"]

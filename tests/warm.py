@@ -1,6 +1,9 @@
-"""Imported by the server that forks the tests' ranks: composing takes most of a short launch."""
+"""Imported last by the server that forks the tests' ranks: what each would otherwise repeat."""
+
+import gc
 
 from scaling.config.compose import changed, load_settings
 
 for model in ("gpt-tiny", "gpt-micro"):
     changed(load_settings(["device=cpu", f"model={model}"]))
+gc.freeze()  # a rank's first collection would visit, and so copy, every page
