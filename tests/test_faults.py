@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from scaling.records import storage
 from scaling.records.machine import Gpu, Link, System, Topology
-from scaling.runtime import devices, world
+from scaling.runtime import devices, watchdog, world
 from scaling.runtime.pulse import Pulse
 from scaling.runtime.watchdog import Watchdog
 from tests.ranks import QUICK, alive, launch, needs_namespaces, wait_until
@@ -97,11 +97,24 @@ def block(pulse):
     time.sleep(600)
 
 
+def freeze_and_linger(rank):
+    """Once rank 0 is woken, all have time to finish the point that it froze in."""
+    plant({0: partial(send, signal.SIGSTOP)}, rank)
+    owner, name = (watchdog, "leave") if rank else (Watchdog, "_end")
+    call = getattr(owner, name)
+
+    def late(argument):
+        time.sleep(2)
+        call(argument)
+
+    setattr(owner, name, late)
+
+
 def test_a_rank_that_freezes_or_never_arrives_is_named(tmp_path):
     stop = partial(send, signal.SIGSTOP)
     first, second, holder, late, no_store = at_once(
         tmp_path,
-        {"faults": {0: stop}, "agent": True},
+        {"planted": freeze_and_linger, "agent": True},
         {"faults": {1: stop}},
         {"faults": {0: stop}},
         {"missing": 1},

@@ -46,13 +46,20 @@ class Pulse:
         self.spins = False  # CUDA and NCCL keep a core busy while they wait, in any call
         self.log: Path | None = None  # NCCL's
         self._ticks = 0
+        self._halted = False
         self._progress = self.progress()
         self._places: list[Place] = []
         self._traces: Traces | None = None
         self._looked_at, self._cpu_s = time.monotonic(), time.process_time()
 
     def tick(self) -> None:
+        while self._halted:
+            time.sleep(1)
         self._ticks += 1
+
+    def halt(self) -> None:
+        """The main thread gets no further than its next tick."""
+        self._halted = True
 
     def begin(self, doing: str, advice: str | None = None) -> None:
         self.doing, self.advice = doing, advice

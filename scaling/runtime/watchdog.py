@@ -147,6 +147,7 @@ class Watchdog:
         else:
             time.sleep(min(self._launch.local_rank, 2) / 2)  # so that one a node speaks
             keeper.fail(self._cause_without_store(account), agreed=False, stopped=stopped)
+        pulse.halt()  # or, with a rank that wakes, it would finish a point that spans the freeze
         keeper.tidy()
         if self._launch.size > 1:
             wake_stopped_ranks(meeting_point(os.environ, self._launch)[1])
